@@ -1,0 +1,47 @@
+"""Safe mixed precision for TensorFlow 1.x graph-mode code."""
+import importlib
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpcompat.diagnostics.check import check
+    from mpcompat.diagnostics.compare import compare
+    from mpcompat.runtime.block import mixed_precision
+    from mpcompat.runtime.ema import ema_weights
+    from mpcompat.runtime.estimator import EmaHook
+    from mpcompat.runtime.rewrite import rewrite
+    from mpcompat.runtime.session import Session
+    from mpcompat.runtime.train_eval import TrainEval
+
+__all__ = [
+    "EmaHook", "Session", "TrainEval", "check", "compare", "ema_weights", "mixed_precision",
+    "rewrite",
+]
+
+_HOMES = {
+    "EmaHook": "runtime.estimator",
+    "Session": "runtime.session",
+    "TrainEval": "runtime.train_eval",
+    "check": "diagnostics.check",
+    "compare": "diagnostics.compare",
+    "ema_weights": "runtime.ema",
+    "mixed_precision": "runtime.block",
+    "rewrite": "runtime.rewrite",
+}
+
+
+class _LazyModule(types.ModuleType):
+    """Imports TensorFlow on first use, after the program has set its environment variables."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError("module 'mpcompat' has no attribute %r" % name)
+        return getattr(importlib.import_module("mpcompat." + _HOMES[name]), name)
+
+    def __dir__(self) -> Any:
+        return sorted(set(self.__dict__) | set(__all__))
+
+
+# Python 3.6 has no module-level __getattr__.
+sys.modules[__name__].__class__ = _LazyModule

@@ -1,0 +1,71 @@
+"""Stacks, TensorArrays and TensorLists: the nodes that share one handle."""
+from typing import Iterator, List, NamedTuple, Optional, Tuple
+
+from mpcompat.adapter.graphs import split_tensor
+from mpcompat.graph.view import GraphView, Node, output, reach
+
+_FORWARDERS = {
+    "Identity", "Enter", "Exit", "NextIteration", "Merge", "Switch", "StopGradient",
+    "RefIdentity", "RefEnter", "RefExit", "RefNextIteration", "RefMerge", "RefSwitch",
+}
+# These return the updated list as their first output.
+_LIST_UPDATES = {"TensorListPushBack", "TensorListPopBack", "TensorListSetItem"}
+
+CREATORS = {"StackV2", "EmptyTensorList"}
+PUSHES = {"StackPushV2", "TensorListPushBack"}
+POPS = {"StackPopV2": 0, "TensorListPopBack": 1}  # the port of the popped value
+
+
+def _links(node: Node) -> List[Tuple[str, str]]:
+    """The (input, output) pairs along which a node passes a handle on."""
+    if node.op == "IdentityN":
+        return [(tensor, output(node.name, port)) for port, tensor in enumerate(node.inputs)]
+    if node.op in ("Merge", "RefMerge"):
+        return [(tensor, node.name) for tensor in node.inputs]
+    if node.op in ("Switch", "RefSwitch"):
+        return [(node.inputs[0], node.name), (node.inputs[0], output(node.name, 1))]
+    if node.op in _FORWARDERS or node.op in _LIST_UPDATES:
+        return [(node.inputs[0], node.name)]
+    return []
+
+
+def handle_users(view: GraphView, handle: str) -> List[Node]:
+    """The nodes that make or use a handle, wherever control flow takes it."""
+
+    def neighbours(tensor: str) -> Iterator[str]:
+        yield from (before for before, after in _links(view.producer(tensor)) if after == tensor)
+        for user in view.consumers(tensor):
+            yield from (after for before, after in _links(user) if before == tensor)
+
+    nodes = {
+        node.name: node
+        for tensor in sorted(reach([handle], neighbours))
+        for node in [view.producer(tensor)] + view.consumers(tensor)
+    }
+    return [node for node in nodes.values() if node.op not in _FORWARDERS | {"IdentityN"}]
+
+
+class Stack(NamedTuple):
+    """A Stack or TensorList that starts empty and is filled by one push."""
+
+    creator: Node
+    push: Node
+    readers: List[Node]
+
+
+def stack_of(view: GraphView, handle: str) -> Optional[Stack]:
+    users = handle_users(view, handle)
+    creators = [node for node in users if node.op in CREATORS]
+    pushes = [node for node in users if node.op in PUSHES]
+    readers = [node for node in users if node.op in POPS or node.op == "TensorListConcat"]
+    if len(creators) == len(pushes) == 1 and len(users) == len(readers) + 2:
+        return Stack(creators[0], pushes[0], readers)
+    return None
+
+
+def popped_from(view: GraphView, tensor: str) -> Optional[Stack]:
+    """The stack that `tensor` was popped from, if it was."""
+    node = view.producer(tensor)
+    if POPS.get(node.op) != split_tensor(tensor)[1]:
+        return None
+    return stack_of(view, node.inputs[0])

@@ -1,0 +1,101 @@
+"""Variables: who writes them, and which tensors share their memory."""
+from typing import Dict, Iterator, List, Optional, Set
+
+from mpcompat.adapter.registry import op_def
+from mpcompat.graph.frames import Frames
+from mpcompat.graph.view import GraphView, Node, output, reach
+
+REFERENCE_VARIABLES = ("Variable", "VariableV2")
+VARIABLES = REFERENCE_VARIABLES + ("VarHandleOp",)
+RESOURCE_READS = {
+    "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp",
+}
+REFERENCE_FORWARDERS = {"RefEnter", "RefSwitch", "RefIdentity"}
+HANDLE_FORWARDERS = {
+    "Enter", "Switch", "Identity", "Merge", "Exit", "NextIteration", "StopGradient",
+}
+# Kernels that may return their input's buffer.
+_ALIASES = HANDLE_FORWARDERS | REFERENCE_FORWARDERS | {
+    "Reshape", "Squeeze", "ExpandDims", "PlaceholderWithDefault", "EnsureShape", "CheckNumerics",
+    "Slice", "StridedSlice", "Transpose",
+}
+
+
+def takes_reference(node: Node, tensor: str) -> bool:
+    """Whether `node` takes `tensor` as a mutable reference rather than as a value."""
+    definition = op_def(node.op)
+    arguments = definition.input_arg if definition else ()
+    return any(arg.is_ref and name == tensor for arg, name in zip(arguments, node.inputs))
+
+
+def accessors(view: GraphView, variable: Node) -> List[Node]:
+    """The nodes that take a variable's reference or handle, or read it as a value."""
+    by_reference = variable.op in REFERENCE_VARIABLES
+    forwarders = REFERENCE_FORWARDERS if by_reference else HANDLE_FORWARDERS
+    found: Dict[str, Node] = {}
+
+    def onward(tensor: str) -> Iterator[str]:
+        for user in view.consumers(tensor):
+            if user.op in forwarders:
+                yield user.name
+                if user.op.endswith("Switch"):
+                    yield output(user.name, 1)
+            elif user.op == "IdentityN" and not by_reference:
+                yield output(user.name, user.inputs.index(tensor))
+            else:
+                found[user.name] = user
+
+    reach([variable.name], onward)
+    return list(found.values())
+
+
+def writers(view: GraphView, variable: Node) -> List[Node]:
+    """The nodes that may change a variable. A function that gets its handle counts as one."""
+    users = accessors(view, variable)
+    if variable.op not in REFERENCE_VARIABLES:
+        return [node for node in users if node.op not in RESOURCE_READS]
+    return [
+        node for node in users
+        if node.op != "IsVariableInitialized" and any(
+            takes_reference(node, tensor) and variable_behind(view, tensor) == variable.name
+            for tensor in node.inputs)
+    ]
+
+
+def variable_behind(view: GraphView, tensor: str) -> Optional[str]:
+    """The variable whose handle `tensor` is, or whose buffer it may share."""
+    seen = set()
+    while tensor not in seen:
+        seen.add(tensor)
+        node = view.producer(tensor)
+        if node.op in VARIABLES:
+            return node.name
+        if not node.inputs or not (node.op in _ALIASES or takes_reference(node, node.inputs[0])):
+            break
+        tensor = node.inputs[0]
+    return None
+
+
+class Writes:
+    """Tells whether a variable can change, within a run, before a node reads it."""
+
+    def __init__(self, view: GraphView, frames: Frames) -> None:
+        self._view, self._frames = view, frames
+        self._writers = {
+            node.name: [writer.name for writer in writers(view, node)]
+            for node in view.nodes.values() if node.op in VARIABLES
+        }
+        # One walk rules out nearly every node, so the walks for single variables are rare.
+        self._after_any = view.descendants(w for names in self._writers.values() for w in names)
+        self._after: Dict[str, Set[str]] = {}
+
+    def precede(self, variable: str, node: str) -> bool:
+        names = self._writers[variable]
+        loop = self._frames.of(node)[:1]
+        if loop and any(self._frames.of(name)[:1] == loop for name in names):
+            return True
+        if node not in self._after_any:
+            return False
+        if variable not in self._after:
+            self._after[variable] = self._view.descendants(names)
+        return node in self._after[variable]

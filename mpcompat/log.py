@@ -1,0 +1,12 @@
+"""The `mpcompat` logger."""
+import logging
+
+from absl import logging as absl_logging
+
+logger = logging.getLogger("mpcompat")
+logger.setLevel(logging.INFO)
+
+# Most legacy scripts never configure logging; those that do must not see each line twice.
+_fallback = absl_logging.PythonHandler()
+_fallback.addFilter(lambda record: not logging.root.handlers)
+logger.addHandler(_fallback)

@@ -1,0 +1,1 @@
+"""What may run in 16 bits: op classes as data, and what the device is good at."""

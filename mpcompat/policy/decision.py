@@ -1,0 +1,68 @@
+"""Which dtype each product gets, and why."""
+import collections
+from typing import Callable, Iterable, NamedTuple
+
+from mpcompat.adapter.registry import has_kernel
+from mpcompat.graph.editor import without_suffixes
+from mpcompat.graph.view import GraphView, Node
+from mpcompat.policy import cost
+from mpcompat.policy.options import Options
+from mpcompat.policy.products import NotAProduct, describe, type_attrs
+from mpcompat.policy.target import Target
+
+# The node attribute in which a rewritten graph keeps each decision.
+REASON_ATTR = "_mpcompat_reason"
+
+
+class Decision(NamedTuple):
+    node: str
+    op: str
+    dtype: str
+    reason: str
+
+
+def is_candidate(node: Node) -> bool:
+    """Whether a product is float32, and no earlier rewrite has ruled on it."""
+    return REASON_ATTR not in node.attr and all(
+        node.dtype(key) == "float32" for key in type_attrs(node))
+
+
+def decide(
+    view: GraphView, node: Node, name: str, target: Target, options: Options,
+    converted_once: Callable[[str], bool],
+) -> Decision:
+    """`converted_once` tells the operands whose conversion can leave the loop."""
+    name = without_suffixes(name)
+
+    def stays(reason: str) -> Decision:
+        return Decision(name, node.op, "float32", reason)
+
+    if target.dtype == "float32":
+        return stays(target.reason)
+    pattern = options.keeping(name) or options.keeping(without_suffixes(node.name))
+    if pattern:
+        return stays("it matches keep_float32 pattern %r" % pattern)
+    try:
+        product = describe(view, node)
+    except NotAProduct as reason:
+        return stays(str(reason))
+    device = target.device_type_of(node.device)
+    if device == "CPU" and target.device_type == "GPU":
+        return stays("it is pinned to the CPU")
+    if not has_kernel(node.op, device, target.dtype, type_attrs(node)[0]):
+        return stays("the %s has no %s kernel for %s" % (device, target.dtype, node.op))
+    if target.weighs_cost:
+        operands = [node.inputs[product.first.position], node.inputs[product.second.position]]
+        converted = [node.name] + [tensor for tensor in operands if not converted_once(tensor)]
+        if not cost.gains(view, node, product, converted, target.device_type, target.dtype):
+            return stays("it is too small to gain from %s" % target.dtype)
+    return Decision(name, node.op, target.dtype, target.reason)
+
+
+def summarize(decisions: Iterable[Decision], target: Target) -> str:
+    """The line that a Session logs."""
+    kept = collections.Counter(d.reason if d.dtype == "float32" else "" for d in decisions)
+    total, lowered = sum(kept.values()), kept.pop("", 0)
+    line = "mpcompat: %d of %d products run in %s" % (lowered, total, target.dtype)
+    reasons = ["%d float32 because %s" % (count, why) for why, count in kept.most_common(3)]
+    return "; ".join([line] + reasons) + "."

@@ -1,0 +1,57 @@
+"""What the user asked for. Imports no TensorFlow, so that the command can check flags first."""
+import difflib
+import fnmatch
+import re
+from typing import Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
+
+from mpcompat.errors import UsageError
+
+DTYPES = ("auto", "float16", "bfloat16", "float32")
+Patterns = Union[str, Iterable[str]]
+
+# TensorFlow names the gradient of `a/b` `gradients/a/b_grad/...`, under any scope.
+_GRADIENT = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.*)_grad(?:_\d+)?/")
+
+
+class Options(NamedTuple):
+    dtype: str = "auto"
+    keep_float32: Tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, dtype: object = "auto", keep_float32: Patterns = ()) -> "Options":
+        name = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+        if name not in DTYPES:
+            raise UsageError("Unknown dtype %r. Use one of: %s." % (dtype, ", ".join(DTYPES)))
+        patterns = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32)
+        for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise UsageError(
+                    "keep_float32 takes node names or globs such as 'decoder/*', not %r. "
+                    "For a tensor, pass its `.op.name`." % (pattern,))
+        return cls(str(name), patterns)
+
+    def within(self, outer: "Options") -> "Options":
+        """These options, with an enclosing block's filling what they leave open."""
+        dtype = outer.dtype if self.dtype == "auto" else self.dtype
+        return Options(dtype, tuple(dict.fromkeys(outer.keep_float32 + self.keep_float32)))
+
+    def keeping(self, name: str) -> Optional[str]:
+        """The first keep_float32 pattern that covers a node, if any."""
+        return next((pattern for pattern in self.keep_float32 if covers(pattern, name)), None)
+
+
+def covers(pattern: str, name: str) -> bool:
+    """Whether a glob matches a node, a scope around it, or the node whose gradient it is."""
+    pattern = re.sub(r"(:\d+|/)$", "", pattern)
+    return any(
+        fnmatch.fnmatchcase(candidate, pattern) or fnmatch.fnmatchcase(candidate, pattern + "/*")
+        for candidate in [name] + _GRADIENT.findall(name)
+    )
+
+
+def unmatched_message(patterns: Sequence[str], products: Sequence[str]) -> str:
+    examples: List[str] = difflib.get_close_matches(patterns[0], products[:2000], n=3, cutoff=0)
+    return (
+        "keep_float32 pattern %s matches no node. Patterns are globs over whole node names; "
+        "the nearest products are %s. Correct or remove it."
+        % (", ".join(map(repr, patterns)), ", ".join(map(repr, examples)) or "none"))

@@ -1,0 +1,63 @@
+"""The device and 16-bit dtype that a rewrite is for."""
+from typing import Any, NamedTuple, Optional
+
+from mpcompat.adapter import hardware, tf
+from mpcompat.adapter.registry import has_kernel
+from mpcompat.errors import UsageError
+
+
+class Machine(NamedTuple):
+    gpu_capability: Optional[float] = None  # None without a GPU
+    cpu_has_bfloat16: bool = False
+    onednn: bool = False
+    # Nodes may run in other processes, on devices that this one does not have.
+    remote: bool = False
+
+    @classmethod
+    def detect(cls, config: Any = None, remote: bool = False) -> "Machine":
+        capability = hardware.gpu_capability(config or tf.ConfigProto())
+        return cls(capability, hardware.cpu_has_bfloat16(), hardware.uses_onednn(), remote)
+
+
+class Target(NamedTuple):
+    machine: Machine
+    dtype: str
+    reason: str
+    # Whether products that are too small to gain stay float32.
+    weighs_cost: bool = False
+
+    @property
+    def device_type(self) -> str:
+        return "CPU" if self.machine.gpu_capability is None else "GPU"
+
+    def device_type_of(self, device: str) -> str:
+        """Where a node with this device string will run."""
+        asked = (tf.DeviceSpec.from_string(device).device_type or "").upper() if device else ""
+        return asked if asked == "CPU" or (asked and self.machine.remote) else self.device_type
+
+
+def choose_target(dtype: str, machine: Machine) -> Target:
+    if dtype == "auto":
+        return _fastest(machine)
+    target = Target(machine, dtype, "dtype=%r was asked for" % dtype)
+    if not has_kernel("MatMul", target.device_type, dtype):
+        raise UsageError(
+            "TensorFlow %s has no %s kernels for the %s. Use dtype='float16' or dtype='auto'."
+            % (tf.__version__, dtype, target.device_type))
+    return target
+
+
+def _fastest(machine: Machine) -> Target:
+    capability = machine.gpu_capability
+    if capability is not None:
+        gpu = "the GPU has compute capability %.1f" % capability
+        if capability >= 8 and has_kernel("MatMul", "GPU", "bfloat16"):
+            return Target(machine, "bfloat16", gpu, True)
+        if capability >= 7:
+            return Target(machine, "float16", gpu, True)
+        return Target(machine, "float32", gpu + ", and Tensor Cores begin at 7.0")
+    if not machine.cpu_has_bfloat16:
+        return Target(machine, "float32", "there is no GPU, and the CPU has no AVX512-BF16 or AMX")
+    if not machine.onednn:
+        return Target(machine, "float32", "there is no GPU, and TensorFlow is not using oneDNN")
+    return Target(machine, "bfloat16", "the CPU multiplies bfloat16 in hardware", True)
