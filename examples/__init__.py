@@ -1,0 +1,1 @@
+"""Models written as ordinary TF1 code, to run under mpcompat."""
