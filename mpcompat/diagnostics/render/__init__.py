@@ -1,0 +1,1 @@
+"""Turns a Report into terminal text, JSON or one HTML page."""
