@@ -4,6 +4,8 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+from mpcompat.errors import require_tensorflow
+
 if TYPE_CHECKING:
     from mpcompat.diagnostics.check import check
     from mpcompat.diagnostics.compare import compare
@@ -37,6 +39,9 @@ class _LazyModule(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError("module 'mpcompat' has no attribute %r" % name)
+        require_tensorflow()
+        # On its own: under `mpcompat run` this import imports mpcompat's modules in turn.
+        importlib.import_module("tensorflow")
         return getattr(importlib.import_module("mpcompat." + _HOMES[name]), name)
 
     def __dir__(self) -> Any:

@@ -1,7 +1,8 @@
 """Reading a user's tf.Graph, and growing a graph that has no Python operations."""
-from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+import contextlib
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Tuple
 
-from tensorflow.core.framework import function_pb2
+from tensorflow.core.framework import function_pb2, variable_pb2
 from tensorflow.python.client import session as session_lib
 from tensorflow.python.framework import c_api_util
 
@@ -9,6 +10,7 @@ from mpcompat.adapter import VERSION, tf
 
 c_api = session_lib.tf_session
 FunctionDef = function_pb2.FunctionDef
+VariableDef = variable_pb2.VariableDef
 Shape = Optional[Tuple[Optional[int], ...]]
 
 
@@ -52,6 +54,22 @@ def source_frames(graph: Any, node: str) -> List[Tuple[str, int]]:
     return [(frame[0], frame[1]) for frame in graph.get_operation_by_name(node).traceback]
 
 
+@contextlib.contextmanager
+def extending(graph: Any) -> Iterator[None]:
+    """Makes one of mpcompat's own graphs the default, even if the user's code finalized it."""
+    finalized = graph.finalized
+    graph._unsafe_unfinalize()
+    with graph.as_default():
+        yield
+    if finalized:
+        graph.finalize()
+
+
+def components(variable: Any) -> List[Any]:
+    """The copies of a mirrored variable; any other variable alone."""
+    return list(getattr(variable, "_values", None) or [variable])
+
+
 def _with_handle(graph: Any, call: Callable[..., Any], *args: Any) -> Any:
     if hasattr(graph._c_graph, "get"):  # a scoped handle from 2.10 on
         with graph._c_graph.get() as handle:
@@ -64,9 +82,20 @@ class NativeGraph:
 
     def __init__(self) -> None:
         self.owner = tf.Graph()
+        self._operations: Dict[str, Any] = {}
+        self._position = 0
 
     def operation(self, name: str) -> Any:
-        return _with_handle(self.owner, c_api.TF_GraphOperationByName, name)
+        return self._operations[name]
+
+    def _index_new_operations(self, handle: Any) -> None:
+        # 2.x has no lookup by name at this level.
+        while True:
+            operation, position = c_api.TF_GraphNextOperation(handle, self._position)
+            if operation is None:
+                return
+            self._operations[c_api.TF_OperationName(operation)] = operation
+            self._position = position
 
     def output(self, tensor: str) -> Any:
         node, port = split_tensor(tensor)
@@ -84,7 +113,7 @@ class NativeGraph:
                     scoped.options, *split_tensor(name), self.output(name))
 
         # The importer rejects colocation with earlier nodes; 1.14 cannot be told otherwise.
-        colocations = {}  # type: Dict[str, bytes]
+        colocations: Dict[str, bytes] = {}
         if VERSION >= (1, 15):
             c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(scoped.options, False)
         else:
@@ -96,6 +125,7 @@ class NativeGraph:
         with c_api_util.tf_buffer(graph_def.SerializeToString()) as data:
             c_api_util.ScopedTFImportGraphDefResults(_with_handle(
                 self.owner, c_api.TF_GraphImportGraphDefWithResults, data, scoped.options))
+        _with_handle(self.owner, self._index_new_operations)
         for name, value in colocations.items():
             with c_api_util.tf_buffer(value) as data:
                 _with_handle(self.owner, c_api.SetAttr, self.operation(name), "_class", data)

@@ -15,8 +15,9 @@ def _empty_graph() -> Any:
 @functools.lru_cache(maxsize=None)
 def op_def(op: str) -> Optional[Any]:
     """The OpDef of a registered op; None for a function's name or an unknown op."""
+    graph = _empty_graph()
     try:
-        return _empty_graph()._get_op_def(op)
+        return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op)
     except (tf.errors.NotFoundError, ValueError):
         return None
 

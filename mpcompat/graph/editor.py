@@ -90,6 +90,13 @@ class Editor:
             self._shared[key] = make()
         return self._shared[key]
 
+    def add_shared(
+        self, beside: Node, op: str, *inputs: str, after: Sequence[str] = (), **attrs: Any
+    ) -> str:
+        """Like `add`, but reuses an equal node on the same device."""
+        key = (op, inputs, tuple(after), tuple(attrs.items()), beside.device)
+        return self.shared(key, lambda: self.add(beside, op, *inputs, after=after, **attrs))
+
     def constant(self, beside: Node, value: Any, dtype: str, frame: Frame = ()) -> str:
         # No control edge ties it to a loop or branch: an edge would make a fed node run.
         free = Node(beside.name, "", device=beside.device)
@@ -120,20 +127,21 @@ class Editor:
         return self.add(beside, "Merge", entered, back_edge, T=dtype, N=2), back_edge
 
     def loop_variable(
-        self, beside: Node, initial: str, dtype: str, loop_cond: str, step: Callable[[str], str]
+        self, beside: Node, initial: str, dtype: str, loop_cond: str, after: Sequence[str],
+        step: Callable[[str], str],
     ) -> str:
         """Adds a variable to an existing loop, and returns its final value."""
-        entered = self.enter(beside, initial, dtype, self.frames.of(loop_cond)[-1], constant=False)
+        entered = self.enter(beside, initial, dtype, self.frames.of(loop_cond)[-1], False, after)
         merge, back_edge = self.begin_variable(beside, entered, dtype)
         switch = self.add(beside, "Switch", merge, loop_cond, T=dtype)
         self.add(beside, "NextIteration", step(output(switch, 1)), name=back_edge, T=dtype)
         return self.add(beside, "Exit", switch, T=dtype)
 
-    def anchor(self, beside: Node, tensor: str, dtype: str = "float32") -> str:
+    def anchor(self, beside: Node, tensor: str) -> str:
         """A node to wait for that runs exactly when `tensor` is live."""
         if not self.view.producer(tensor).op.endswith("Switch"):
             return node_of(tensor)
-        return self.shared(("anchor", tensor), lambda: self.add(beside, "Identity", tensor, T=dtype))
+        return self.add_shared(beside, "Identity", tensor, T=self.view.producer(tensor).dtype())
 
     def redirect(self, old: str, new: str) -> None:
         """Gives the open consumers of a tensor another one."""

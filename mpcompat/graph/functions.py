@@ -24,7 +24,9 @@ class Body(NamedTuple):
 class Library:
     """The functions of a graph, by name."""
 
-    def __init__(self, shapes: Callable[[Any], Callable[[str], Shape]]) -> None:
+    def __init__(
+        self, shapes: Callable[[Any], Callable[[str], Shape]] = lambda function: lambda name: None
+    ) -> None:
         self.functions: Dict[str, Any] = {}
         self.gradients: Dict[str, str] = {}
         self._shapes = shapes

@@ -3,6 +3,7 @@ from typing import Dict, Iterator, List, Optional, Set
 
 from mpcompat.adapter.registry import op_def
 from mpcompat.graph.frames import Frames
+from mpcompat.graph.functions import Library
 from mpcompat.graph.view import GraphView, Node, output, reach
 
 REFERENCE_VARIABLES = ("Variable", "VariableV2")
@@ -49,17 +50,32 @@ def accessors(view: GraphView, variable: Node) -> List[Node]:
     return list(found.values())
 
 
-def writers(view: GraphView, variable: Node) -> List[Node]:
-    """The nodes that may change a variable. A function that gets its handle counts as one."""
+def writers(view: GraphView, variable: Node, library: Optional[Library] = None) -> List[Node]:
+    """The nodes that may change a variable. Without `library`, any function that gets it may."""
     users = accessors(view, variable)
     if variable.op not in REFERENCE_VARIABLES:
-        return [node for node in users if node.op not in RESOURCE_READS]
+        return [
+            node for node in users
+            if node.op not in RESOURCE_READS
+            and not (library and _callees_only_read(view, node, variable, library))
+        ]
     return [
         node for node in users
         if node.op != "IsVariableInitialized" and any(
             takes_reference(node, tensor) and variable_behind(view, tensor) == variable.name
             for tensor in node.inputs)
     ]
+
+
+def _callees_only_read(view: GraphView, caller: Node, variable: Node, library: Library) -> bool:
+    bodies = [library.body(name) for name in library.callees(caller)]
+    # A function's arguments are its caller's last inputs: a cond's predicate comes before them.
+    return bool(bodies) and not any(
+        writers(body.view, body.view.nodes[argument], library)
+        for body in bodies
+        for argument, tensor in zip(reversed(body.arguments), reversed(caller.inputs))
+        if view.origin(tensor, HANDLE_FORWARDERS - {"Merge"}) == variable.name
+        or view.producer(view.origin(tensor)).op == "Merge")
 
 
 def variable_behind(view: GraphView, tensor: str) -> Optional[str]:

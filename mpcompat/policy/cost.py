@@ -8,6 +8,8 @@ from mpcompat.policy.products import Product
 
 # Stands in for a size that is known only at run time.
 ASSUMED_SIZE = 256
+# A smaller weight stays in cache, and moving its product out of a loop only adds ops.
+MOVABLE_WEIGHTS = 256 * 256
 
 
 class Roofline(NamedTuple):

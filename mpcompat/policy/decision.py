@@ -31,7 +31,7 @@ def decide(
     view: GraphView, node: Node, name: str, target: Target, options: Options,
     converted_once: Callable[[str], bool],
 ) -> Decision:
-    """`converted_once` tells the operands whose conversion can leave the loop."""
+    """`converted_once` tells the tensors whose conversion is not paid on every call."""
     name = without_suffixes(name)
 
     def stays(reason: str) -> Decision:
@@ -53,7 +53,7 @@ def decide(
         return stays("the %s has no %s kernel for %s" % (device, target.dtype, node.op))
     if target.weighs_cost:
         operands = [node.inputs[product.first.position], node.inputs[product.second.position]]
-        converted = [node.name] + [tensor for tensor in operands if not converted_once(tensor)]
+        converted = [tensor for tensor in [node.name] + operands if not converted_once(tensor)]
         if not cost.gains(view, node, product, converted, target.device_type, target.dtype):
             return stays("it is too small to gain from %s" % target.dtype)
     return Decision(name, node.op, target.dtype, target.reason)
@@ -61,6 +61,8 @@ def decide(
 
 def summarize(decisions: Iterable[Decision], target: Target) -> str:
     """The line that a Session logs."""
+    if target.dtype == "float32":
+        return "mpcompat: all products run in float32 because %s." % target.reason
     kept = collections.Counter(d.reason if d.dtype == "float32" else "" for d in decisions)
     total, lowered = sum(kept.values()), kept.pop("", 0)
     line = "mpcompat: %d of %d products run in %s" % (lowered, total, target.dtype)

@@ -1,0 +1,79 @@
+"""Lowers each product on its own: 16-bit operands in, float32 out under the node's own name."""
+from typing import List, NamedTuple, Optional
+
+from mpcompat.graph.editor import with_attrs
+from mpcompat.graph.view import Node
+from mpcompat.passes import scaling
+from mpcompat.passes.context import Context
+from mpcompat.policy.decision import REASON_ATTR, is_candidate
+from mpcompat.policy.products import ALL_PRODUCTS, Operand, Product, describe, type_attrs
+
+
+class _Converted(NamedTuple):
+    tensor: str
+    scale: Optional[str]  # shaped to fit the result
+    waits: List[str]
+
+
+def lower_products(context: Context) -> None:
+    view, editor = context.view, context.editor
+    # Rule on all of them first, while the graph still has the user's shape.
+    rulings = [(n.name, context.decide(n)) for n in editor.open_nodes(ALL_PRODUCTS) if is_candidate(n)]
+    for name, decision in rulings:
+        # A product that was moved out of its loop comes later, and speaks for the original.
+        context.decisions[decision.node] = decision
+        node = with_attrs(view.nodes[name], **{REASON_ATTR: decision.reason.encode()})
+        if decision.dtype == "float32":
+            editor.put(node)
+        else:
+            _lower(context, node, describe(view, node))
+
+
+def _lower(context: Context, node: Node, product: Product) -> None:
+    editor, dtype = context.editor, context.target.dtype
+    first = _convert(context, node, product, product.first, scaling.FIRST)
+    second = _convert(context, node, product, product.second, scaling.SECOND)
+    inputs = list(node.inputs)
+    inputs[product.first.position], inputs[product.second.position] = first.tensor, second.tensor
+    controls = tuple(dict.fromkeys(list(node.controls) + first.waits + second.waits))
+    half = editor.add_like(
+        node._replace(controls=controls), inputs, **dict.fromkeys(type_attrs(node), dtype))
+
+    if first.scale and second.scale:
+        result = editor.add(node, "Cast", half, SrcT=dtype, DstT="float32")
+        # In this order the value in between is bounded by the second operand's own norm.
+        result = editor.add(node, scaling.SECOND.undo, result, second.scale, T="float32")
+        editor.add(node, scaling.FIRST.undo, result, first.scale, name=node.name, T="float32")
+    else:
+        editor.add(node, "Cast", half, name=node.name, SrcT=dtype, DstT="float32")
+        context.widened[node.name] = half
+    editor.redirect_controls(node.name, [half])
+
+
+def _convert(
+    context: Context, node: Node, product: Product, operand: Operand, rule: scaling.Rule
+) -> _Converted:
+    editor, dtype = context.editor, context.target.dtype
+    tensor, waits, after = node.inputs[operand.position], [], []
+    hoisted = context.invariants.holds(tensor, node)
+    if hoisted:
+        # The product still waits for the original, and so keeps its branch and its ordering.
+        waits = [editor.anchor(node, tensor)]
+        tensor = context.invariants.outside(tensor)
+    elif context.invariants.may_change_before(tensor, node):
+        # A reference variable's value is whatever its buffer holds when the product starts.
+        after = [source for source in node.sources() if source != context.view.producer(tensor).name]
+
+    scale = None
+    if dtype == "float16":
+        scaler = scaling.Scaler(editor, node, after)
+        scale = scaler.scale(tensor, operand, rule, product.windowed)
+        tensor, after = scaler.apply(tensor, scale, rule), []
+        scale = scaler.fit(scale, operand.to_result)
+    tensor = editor.add_shared(node, "Cast", tensor, after=after, SrcT="float32", DstT=dtype)
+
+    if hoisted:
+        frame = editor.frames.of(node.name)
+        tensor = editor.bring(node, tensor, dtype, frame)
+        scale = scale and editor.bring(node, scale, "float32", frame)
+    return _Converted(tensor, scale, waits)

@@ -1,0 +1,1 @@
+"""Sessions that execute the rewrite, and the ways to evaluate averaged weights."""

@@ -1,0 +1,51 @@
+"""`mpcompat.rewrite`: the rewritten graph itself."""
+from typing import Any
+
+from mpcompat.adapter import tf
+from mpcompat.log import logger
+from mpcompat.passes.pipeline import Rewriter
+from mpcompat.policy.decision import summarize
+from mpcompat.policy.options import Options, Patterns
+from mpcompat.policy.target import Machine, choose_target
+from mpcompat.runtime.keep_patterns import PatternCheck
+
+
+def rewrite(graph: Any, *, dtype: Any = "auto", keep_float32: Patterns = ()) -> Any:
+    """A mixed-precision copy of a Graph, GraphDef or MetaGraphDef, of the same kind.
+
+    Plain TensorFlow runs it, and any tensor can still be fed or fetched under its own name. Each
+    product holds the reason for its dtype in the attribute `_mpcompat_reason`.
+    """
+    options = Options.parse(dtype, keep_float32)
+    if isinstance(graph, tf.Graph):
+        return _imported(_rewritten(graph, options))
+    if isinstance(graph, tf.GraphDef):
+        return _rewritten(_imported(graph), options)
+    if isinstance(graph, tf.MetaGraphDef):
+        copy = tf.MetaGraphDef()
+        copy.CopyFrom(graph)
+        copy.graph_def.CopyFrom(_rewritten(_imported(graph.graph_def), options))
+        copy.meta_info_def.ClearField("stripped_op_list")  # it would lack the new ops
+        return copy
+    raise TypeError(
+        "rewrite takes a tf.Graph, GraphDef or MetaGraphDef, not %s. For a Session, pass "
+        "sess.graph." % type(graph).__name__)
+
+
+def _imported(graph_def: Any) -> Any:
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return graph
+
+
+def _rewritten(graph: Any, options: Options) -> Any:
+    target = choose_target(options.dtype, Machine.detect())
+    if target.dtype == "float32":
+        logger.info("%s", summarize([], target))
+        return graph.as_graph_def()
+    rewriter = Rewriter(graph, target, options, feeds_twins=False)
+    nodes = rewriter.catch_up()
+    decisions = rewriter.context.decisions
+    PatternCheck(options.keep_float32, fails_at_once=True).see(rewriter.view.nodes, list(decisions))
+    logger.info("%s", summarize(decisions.values(), target))
+    return rewriter.graph_def(nodes)

@@ -1,0 +1,75 @@
+"""The graph that a mixed-precision Session really executes."""
+from typing import Callable, Dict, Iterable, List, Set
+
+from mpcompat.adapter.graphs import NativeGraph
+from mpcompat.adapter.sessions import Call, Request
+from mpcompat.graph.variables import VARIABLES, accessors
+from mpcompat.graph.view import Node, canonical, node_of, reach
+from mpcompat.passes.pipeline import Rewriter
+from mpcompat.policy.products import ALL_PRODUCTS
+
+
+class Shadow:
+    """Holds the rewritten nodes that runs have needed so far. Not thread-safe."""
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        self.rewriter = rewriter
+        self.native = NativeGraph()
+        self._waiting: Dict[str, Node] = {}
+        self._imported = 0
+
+    def provide(self, names: Iterable[str], extend_session: Callable[[], None]) -> None:
+        """Makes sure that the Session knows these nodes."""
+        view, wanted = self.rewriter.view, set(names)
+        if not wanted <= view.nodes.keys():
+            self._waiting.update((node.name, node) for node in self.rewriter.catch_up())
+        if wanted & self._waiting.keys():
+            self._import(self._batch_for(wanted))
+        extend_session()
+
+    def twins(self, feeds: Iterable[str]) -> Dict[int, str]:
+        """The 16-bit tensors that must be fed along with `feeds`, by the feed's position."""
+        widened = self.rewriter.context.widened
+        return {i: widened[canonical(t)] + ":0" for i, t in enumerate(feeds) if canonical(t) in widened}
+
+    def multiplies(self, names: Iterable[str]) -> bool:
+        """Whether running these nodes may run a product."""
+        view, library = self.rewriter.view, self.rewriter.library
+        needed = (view.nodes[name] for name in view.ancestors(names))
+        return any(
+            inner.op in ALL_PRODUCTS
+            for node in needed for inner in [node, *library.nodes_within(node)])
+
+    def handles(self, request: Request) -> Call:
+        native = self.native
+        return Call(
+            list(map(native.output, request.feeds)), list(map(native.output, request.fetches)),
+            list(map(native.operation, request.targets)))
+
+    def _batch_for(self, wanted: Set[str]) -> Set[str]:
+        view, waiting = self.rewriter.view, self._waiting
+
+        def needs(name: str) -> List[str]:
+            node = view.nodes[name]
+            names = node.sources() + node.colocations()
+            if node.op in VARIABLES:
+                # A variable cannot move once it is placed, so all that tie it down come with it.
+                names += [user.name for user in accessors(view, node)]
+            return [other for other in names if other in waiting]
+
+        return reach(wanted & waiting.keys(), needs)
+
+    def _import(self, batch: Set[str]) -> None:
+        # Each extension makes TensorFlow place the whole graph again, so take a small rest too.
+        if len(self._waiting) - len(batch) <= self._imported + len(batch):
+            batch = set(self._waiting)
+        nodes = [node for name, node in self._waiting.items() if name in batch]
+        earlier = set()
+        if self._imported:
+            for node in nodes:
+                earlier.update(t for t in node.inputs if node_of(t) not in batch)
+                earlier.update("^" + name for name in node.controls if name not in batch)
+        self.native.extend(self.rewriter.graph_def(nodes), earlier)
+        self._imported += len(batch)
+        for name in batch:
+            del self._waiting[name]

@@ -1,0 +1,73 @@
+"""The promise, on every model of the catalogue, in each dtype and form of control flow."""
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mpcompat
+from tests.catalogue import LOOP_MODELS, MODELS, Built
+from tests.support import TF1, TOLERANCE, control_flow, error, traced
+
+FORMS = (
+    [(name, 1, False) for name in MODELS]
+    + [(name, 1, True) for name in LOOP_MODELS] + [(name, 2, True) for name in LOOP_MODELS])
+
+
+def history(sess, built):
+    """Evaluates, trains and evaluates again."""
+    with sess:
+        sess.run(tf.variables_initializer(tf.global_variables()))
+        seen = {"output": sess.run(built.output, built.feed)}
+        gradients, products = traced(sess, built.gradients, built.feed)
+        seen.update(("gradient of " + name, value) for name, value in gradients.items())
+        for _ in range(3):
+            sess.run(built.train, built.feed)
+        seen.update(sess.run({v.op.name: v for v in tf.global_variables()}))
+        seen["trained output"] = sess.run(built.output, built.feed)
+    return seen, products
+
+
+def assert_same(got, want, dtype):
+    # A gradient that cancels to nearly nothing is judged against the others.
+    floor = 0.05 * max(np.abs(value).max() for key, value in want.items() if "gradient" in key)
+    for key, value in want.items():
+        spread = max(1, floor / (np.abs(value).max() or floor))
+        assert error(got[key], value) < TOLERANCE[dtype] * spread, key
+
+
+@pytest.mark.parametrize("name, version, resource", FORMS)
+def test_training_follows_float32(name, version, resource):
+    if tf.__version__.startswith("1.14") and (name, version, resource) == ("cond_in_loop", 1, True):
+        pytest.skip("TensorFlow 1.14 cannot build this gradient")
+    with control_flow(version):
+        built = Built(MODELS[name], resource)
+    want, _ = history(tf.Session(), built)
+    for dtype in ("float16", "bfloat16"):
+        got, products = history(mpcompat.Session(dtype=dtype), built)
+        assert_same(got, want, dtype)
+        assert dtype in products
+        # 1.x has bfloat16 for MatMul alone, and a Defun's gradient is derived inside TensorFlow.
+        if not (TF1 and dtype == "bfloat16") and name != "function_call":
+            assert set(products) == {dtype}
+
+
+@pytest.mark.parametrize("name, version", [
+    ("masked_attention", 1), ("function_call", 1), ("stacked_lstm", 1), ("cond_in_loop", 2)])
+def test_rewritten_graph_runs_on_plain_tensorflow(name, version, dtype, graph):
+    with control_flow(version):
+        built = Built(MODELS[name], resource=True)
+    initialize, before = tf.global_variables_initializer().name, graph.as_graph_def()
+    fetches = [built.output.name] + [gradient.name for gradient in built.gradients.values()]
+
+    def results(some_graph):
+        with tf.Session(graph=some_graph) as sess:
+            sess.run(initialize)
+            return traced(sess, fetches, {"x:0": built.feed[built.x]})
+
+    rewritten = mpcompat.rewrite(graph, dtype=dtype)
+    got, products = results(rewritten)
+    assert dtype in products
+    assert error(np.hstack([v.ravel() for v in got]),
+                 np.hstack([v.ravel() for v in results(graph)[0]])) < TOLERANCE[dtype]
+    assert graph.as_graph_def() == before
+    again = mpcompat.rewrite(rewritten, dtype=dtype)
+    assert len(again.get_operations()) == len(rewritten.get_operations())
