@@ -9,7 +9,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import c_api_util
 
 from mpcompat.adapter import tf
-from mpcompat.adapter.graphs import c_api
+from mpcompat.adapter.native_graph import c_api
 
 BaseSession = session_lib.BaseSession
 CallableOptions = config_pb2.CallableOptions

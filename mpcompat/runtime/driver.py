@@ -10,6 +10,7 @@ from mpcompat.graph.functions import Library
 from mpcompat.graph.view import GraphView, node_of
 from mpcompat.log import logger
 from mpcompat.policy.decision import summarize
+from mpcompat.policy.memory import explain_memory
 from mpcompat.runtime.keep_patterns import PatternCheck
 from mpcompat.runtime.shadow import Shadow
 from mpcompat.runtime.wrapper_checkpoints import renamed_keys
@@ -106,7 +107,7 @@ class Driver:
         extended = CallableOptions()
         extended.CopyFrom(options)
         extended.feed.extend(plan.request.feeds[len(request.feeds):])
-        stock = sessions.stock_callable(session, extended)
+        stock = sessions.stock_callable(session, self.in_native_names(extended))
 
         def call(*values: Any, **keywords: Any) -> Any:
             for watcher in watchers:
@@ -120,6 +121,11 @@ class Driver:
                 raise self._for_user(error, session, request, values) from None
 
         return call
+
+    def in_native_names(self, callable_options: Any) -> Any:
+        if self.shadow:
+            self.shadow.native.respell(callable_options)
+        return callable_options
 
     def begin_partial_run(self, session: Any, request: Request) -> Any:
         return Native(session).begin_partial_run(self.plan(session, request).call)
@@ -159,7 +165,6 @@ class Driver:
         message = without_suffixes(error.message)
         if isinstance(error, tf.errors.ResourceExhaustedError):
             dtype = self.shadow.rewriter.context.target.dtype if self.shadow else "float32"
-            from mpcompat.policy.memory import explain_memory
             shapes = {name: value.shape for name, value in zip(request.feeds, values)}
             message += "\n\n" + explain_memory(
                 session.graph, shapes, request.fetches + request.targets, dtype)

@@ -1,10 +1,10 @@
 """The graph that a mixed-precision Session really executes."""
 from typing import Callable, Dict, Iterable, List, Set
 
-from mpcompat.adapter.graphs import NativeGraph
+from mpcompat.adapter.native_graph import NativeGraph, scopes_of
 from mpcompat.adapter.sessions import Call, Request
 from mpcompat.graph.variables import VARIABLES, accessors
-from mpcompat.graph.view import Node, canonical, node_of, reach
+from mpcompat.graph.view import Node, canonical, reach
 from mpcompat.passes.pipeline import Rewriter
 from mpcompat.policy.products import ALL_PRODUCTS
 
@@ -51,7 +51,7 @@ class Shadow:
 
         def needs(name: str) -> List[str]:
             node = view.nodes[name]
-            names = node.sources() + node.colocations()
+            names = node.sources() + node.colocations() + scopes_of(name)
             if node.op in VARIABLES:
                 # A variable cannot move once it is placed, so all that tie it down come with it.
                 names += [user.name for user in accessors(view, node)]
@@ -64,12 +64,7 @@ class Shadow:
         if len(self._waiting) - len(batch) <= self._imported + len(batch):
             batch = set(self._waiting)
         nodes = [node for name, node in self._waiting.items() if name in batch]
-        earlier = set()
-        if self._imported:
-            for node in nodes:
-                earlier.update(t for t in node.inputs if node_of(t) not in batch)
-                earlier.update("^" + name for name in node.controls if name not in batch)
-        self.native.extend(self.rewriter.graph_def(nodes), earlier)
+        self.native.extend(self.rewriter.graph_def(nodes))
         self._imported += len(batch)
         for name in batch:
             del self._waiting[name]

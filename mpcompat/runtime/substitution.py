@@ -57,7 +57,7 @@ class Substitution:
                 _refuse_updates(driver.executed_graph(session)[0], wiring, request, values)
             if key not in self._handles:
                 self._handles[key] = Native(session).make_callable(
-                    _callable_options(request, wiring, options))
+                    driver.in_native_names(_callable_options(request, wiring, options)))
         return Native(session).call(self._handles[key], values, metadata)
 
     def _wire(self, session: Any, request: Request) -> _Wiring:
