@@ -1,18 +1,16 @@
 """TensorFlow's own Grappler pipeline, run against a V100 that need not exist."""
-import functools
-from typing import Any, Iterable
+from typing import Any, Iterable, Optional
 
 from tensorflow.core.protobuf import device_properties_pb2
 from tensorflow.python.grappler import cluster, tf_optimizer
 
-from mpcompat.adapter import tf
+from mpcompat.adapter import VERSION, tf
 from mpcompat.adapter.registry import has_kernel
 
 GPU = "/job:localhost/replica:0/task:0/device:GPU:0"
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
-@functools.lru_cache(maxsize=None)
 def _v100() -> Any:
     cpu = device_properties_pb2.NamedDevice(name=CPU)
     cpu.properties.type = "CPU"
@@ -23,17 +21,34 @@ def _v100() -> Any:
     return cluster.Cluster(devices=[cpu, gpu])
 
 
-def optimize_placed(graph_def: Any, preserve: Iterable[str]) -> Any:
-    """Runs the default passes and `auto_mixed_precision` on nodes placed on `GPU` or `CPU`."""
+def why_unobservable() -> Optional[str]:
+    """Why the installed TensorFlow cannot show the rewrite of 1.14 to 2.0, if it cannot."""
+    if VERSION > (2, 0):
+        return "TensorFlow %s has a later rewrite" % tf.__version__
+    if not has_kernel("MatMul", "GPU", "float16"):
+        return "this build of TensorFlow %s has no GPU kernels" % tf.__version__
+    return None
+
+
+def optimize_placed(graph_def: Any, preserve: Iterable[str], rounds: int = 2) -> Any:
+    """Runs the default passes and `auto_mixed_precision` on nodes placed on `GPU` or `CPU`.
+
+    The first round chooses every dtype. A Session runs a second, which folds casts away.
+    """
     meta = tf.MetaGraphDef(graph_def=graph_def)
     meta.collection_def["train_op"].node_list.value.extend(preserve)
     config = tf.ConfigProto()
     options = config.graph_options.rewrite_options
     options.auto_mixed_precision = options.ON
+    options.meta_optimizer_iterations = rounds
     # Both run after the dtypes are chosen, and CPU kernels cannot execute what they make.
     options.layout_optimizer = options.OFF
     options.memory_optimization = options.NO_MEM_OPT
-    return tf_optimizer.OptimizeGraph(config, meta, cluster=_v100(), verbose=False)
+    machine = _v100()
+    try:
+        return tf_optimizer.OptimizeGraph(config, meta, cluster=machine, verbose=False)
+    finally:
+        machine.Shutdown()
 
 
 def stock_rewrite(graph_def: Any, preserve: Iterable[str]) -> Any:

@@ -1,9 +1,10 @@
-"""The protos of model files, and the ops that only `tf.contrib` registers."""
+"""What reading a saved graph needs: its protos, its ops' outputs, and `tf.contrib`'s ops."""
 import importlib
 
 from tensorflow.core.protobuf import saved_model_pb2
 
 from mpcompat.adapter import VERSION
+from mpcompat.adapter.native_graph import NativeGraph, c_api
 from mpcompat.adapter.registry import op_def
 
 SavedModel = saved_model_pb2.SavedModel
@@ -14,3 +15,7 @@ def register_contrib_ops() -> None:
     if VERSION < (2, 0):
         importlib.import_module("tensorflow.contrib")
         op_def.cache_clear()
+
+
+def count_outputs(graph: NativeGraph, node: str) -> int:
+    return c_api.TF_OperationNumOutputs(graph.operation(node))

@@ -46,6 +46,12 @@ def counted(count: int, noun: str) -> str:
     return "{:,} {}{}".format(count, noun, "" if count == 1 else "s")
 
 
+def some(names: Sequence[str], limit: int = 2) -> str:
+    """Such as "a, b and 3 more"."""
+    rest = " and %d more" % (len(names) - limit) if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
 def tally(findings: Sequence[Finding]) -> str:
     """Such as "2 errors, 1 note"."""
     counts = collections.Counter(finding.severity for finding in findings)

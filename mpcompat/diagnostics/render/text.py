@@ -1,9 +1,10 @@
 """A report as terminal text."""
 import itertools
 import textwrap
-from typing import Iterable, List, Sequence
+from typing import Iterable, List, Sequence, Set
 
 from mpcompat.diagnostics.findings import (
+    SEVERITIES,
     Finding,
     Section,
     Table,
@@ -28,14 +29,18 @@ def render(
     shown = [len(group) if full else 0 for group in groups]
 
     def body() -> List[str]:
-        return [line for group, count in zip(groups, shown) for line in _rule(group, count)]
+        told: Set[str] = set()
+        return [line for group, count in zip(groups, shown) for line in _rule(group, count, told)]
 
     # Every rule gets a line. The room that is left goes to the worst findings first.
     room = SCREEN_LINES - len(head) - len(tail) - 1
-    for count, index in itertools.product(range(1, SCREEN_LINES), range(len(groups))):
-        if shown[index] == count - 1 < len(groups[index]):
-            shown[index] = count
-            if len(body()) > room and (count, index) != (1, 0):
+    turns = sorted(
+        (SEVERITIES.index(finding.severity), place, index)
+        for index, group in enumerate(groups) for place, finding in enumerate(group[:SCREEN_LINES]))
+    for _, place, index in turns:
+        if shown[index] == place:
+            shown[index] += 1
+            if len(body()) > room and (place, index) != (0, 0):
                 shown[index] -= 1
     if sum(shown) < len(findings):
         tail[-1] += " Some are cut short here; the JSON and HTML reports hold them all."
@@ -49,12 +54,13 @@ def _wrap(text: str, indent: str, first: str = "") -> List[str]:
         break_long_words=False, break_on_hyphens=False)
 
 
-def _rule(findings: Sequence[Finding], count: int) -> List[str]:
+def _rule(findings: Sequence[Finding], count: int, told: Set[str]) -> List[str]:
+    """`told` holds the cures that earlier rules have given."""
     first = findings[0]
     heading = "%s[%s]%s" % (first.severity, first.code, " (possible)" if first.possible else "")
     if not count:
         brief = "%s x%d: %s" % (heading, len(findings), first.message)
-        return [textwrap.shorten(brief, WIDTH, placeholder=" ...")]
+        return ["", textwrap.shorten(brief, WIDTH, placeholder=" ...")]
     lines = ["", heading]
     for group, members in itertools.groupby(findings[:count], lambda finding: finding.group):
         lines += ["  in " + group] if group else []
@@ -64,7 +70,8 @@ def _rule(findings: Sequence[Finding], count: int) -> List[str]:
     if count < len(findings):
         lines.append("  ... and %d more" % (len(findings) - count))
     for cure in cures_of(findings[:count]):
-        lines += _wrap(cure, "        ", "  cure: ")
+        lines += [] if cure in told else _wrap(cure, "        ", "  cure: ")
+        told.add(cure)
     return lines
 
 

@@ -1,0 +1,205 @@
+"""Forecasts the peak memory of a run, and says what would make it fit."""
+import collections
+import math
+import re
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
+
+from mpcompat.adapter.graphs import Shape, static_shapes
+from mpcompat.errors import UsageError
+from mpcompat.graph.averages import _averaged_by
+from mpcompat.graph.buffers import Buffers
+from mpcompat.graph.sizes import ASSUMED_LENGTH, Sizes, declared, is_input, size_in_bytes
+from mpcompat.graph.training import Training, data_ancestors
+from mpcompat.graph.view import GraphView, canonical, node_of
+from mpcompat.policy.liveness import Liveness, Span, peak
+from mpcompat.policy.products import ALL_PRODUCTS
+
+WEIGHTS, SLOTS, SHADOWS = "weights", "optimizer slots", "EMA shadows"
+TEMPORARIES, ACTIVATIONS = "gradients and weight copies", "activations"
+PARTS = (WEIGHTS, SLOTS, SHADOWS, TEMPORARIES, ACTIVATIONS)
+DEFAULT_BATCH = 64
+MAX_BATCH = 1 << 30
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def readable(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return "%.*f %s" % (bool(power), size / 1024 ** power, _UNITS[power])
+
+
+def parse_bytes(text: Any) -> int:
+    """A number of bytes, or such as "11GiB" or "16 GB". As on a GPU's box, a GB is 2^30."""
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d+)?) ?([kmgt]?)i?b?", str(text).strip().lower())
+    size = float(match.group(1)) * 1024 ** " kmgt".index(match.group(2) or " ") if match else 0
+    if not 1 <= size < math.inf:
+        raise UsageError("Cannot read the budget %r. Write it as 11GiB, 500MiB or bytes." % (text,))
+    return int(size)
+
+
+def resident(view: GraphView, training: Training) -> Dict[str, Dict[str, int]]:
+    """For weights, slots and shadows, the bytes of each node that outlives a run."""
+    products = [name for name, node in view.nodes.items() if node.op in ALL_PRODUCTS]
+    model = data_ancestors(view, products + training.gradients)
+    parts: Dict[str, Dict[str, int]] = {WEIGHTS: {}, SLOTS: {}, SHADOWS: {}}
+    frozen = [node for node in view.nodes.values() if node.op == "Const" and node.name in model]
+    for node in training.variables + frozen:
+        value, part = declared(node)[0], WEIGHTS
+        subtractions = [n for n in training.writers.get(node.name, ()) if "AssignSub" in n.op]
+        if any(any(_averaged_by(view, update)) for update in subtractions):
+            part = SHADOWS
+        elif node.name in training.updates and node.name not in model:
+            part = SLOTS
+        if value.shape is not None and None not in value.shape:
+            parts[part][node.name] = size_in_bytes(value)
+    return parts
+
+
+class Forecast:
+    """One run's memory. `fed` maps each fed tensor to its shape, or to None if that is open."""
+
+    def __init__(
+        self, view: GraphView, training: Training, fetches: Sequence[str],
+        fed: Mapping[str, Shape], batch: Optional[int] = None,
+    ) -> None:
+        self._view, self._fetches, self._backward = view, fetches, training.backward
+        self._fed = {canonical(name): shape for name, shape in fed.items()}
+        self.resident = resident(view, training)
+        self._weight_shapes = {declared(node)[0].shape for node in training.variables}
+        needed = view.ancestors(map(node_of, fetches), self._fed)
+        self._inputs = {
+            name: declared(node)[0].shape for name, node in view.nodes.items()
+            if is_input(node) and declared(node) and (name in needed or name in self._fed)}
+        self._from_inputs: Set[str] = view.descendants([*self._inputs, *map(node_of, self._fed)])
+        self._is_open = any(shape is None or None in shape for shape in self._inputs.values())
+        stated = self._stated_batch()
+        self.sizes = Sizes(view, fetches, self._fed, stated or batch or DEFAULT_BATCH)
+        self._buffers = Buffers(self.sizes)
+        self.batch = batch or self.sizes.batch
+        self._spans: Dict[str, List[Span]] = {}
+        self._doubled: Optional[Sizes] = None
+
+    def spans(self, dtype: str, batch: int) -> List[Span]:
+        if dtype not in self._spans:
+            self._spans[dtype] = Liveness(self._buffers, self._fetches, dtype).spans
+        if batch == self.sizes.batch:
+            return self._spans[dtype]
+        ratio = batch / self.sizes.batch
+        return [
+            span._replace(size=int(span.size * ratio ** self._power(span.tensor)))
+            for span in self._spans[dtype]]
+
+    def at_peak(self, dtype: str, batch: Optional[int] = None) -> List[Span]:
+        spans = self.spans(dtype, batch or self.batch)
+        step = peak(spans)[1]
+        return [span for span in spans if span.first <= step <= span.last]
+
+    def parts(self, dtype: str, batch: Optional[int] = None) -> Dict[str, int]:
+        """The bytes of each of PARTS at the run's peak."""
+        parts = dict.fromkeys(PARTS, 0)
+        parts.update((part, sum(sizes.values())) for part, sizes in self.resident.items())
+        for span in self.at_peak(dtype, batch):
+            parts[ACTIVATIONS if self._follows_batch(span.tensor) else TEMPORARIES] += span.size
+        return parts
+
+    def total(self, dtype: str, batch: Optional[int] = None) -> int:
+        return sum(self.parts(dtype, batch).values())
+
+    def fixed(self, dtype: str) -> int:
+        """The bytes that no batch size changes."""
+        spans = self.spans(dtype, self.sizes.batch)
+        steady = [span for span in spans if not self._follows_batch(span.tensor)]
+        return peak(steady)[0] + sum(sum(sizes.values()) for sizes in self.resident.values())
+
+    def largest_batch(self, dtype: str, budget: int) -> int:
+        """0 if not even one example fits; MAX_BATCH if memory does not grow with the batch."""
+        low, high = 0, MAX_BATCH
+        while low < high:
+            middle = min(2 * low + 1, (low + high + 1) // 2)
+            low, high = (middle, high) if self.total(dtype, middle) <= budget else (low, middle - 1)
+        return low
+
+    def caveat(self) -> str:
+        if not self.sizes.guessed:
+            return ""
+        return (
+            "Sizes that the graph leaves open, as at %s, were guessed (a sequence as %d long)."
+            % (next(name for name in self._view.nodes if name in self.sizes.guessed),
+               ASSUMED_LENGTH))
+
+    def _stated_batch(self) -> Optional[int]:
+        """The batch size that fed shapes or the graph itself fix, if they do."""
+        found: Any = collections.Counter()
+        for name, own in self._inputs.items():
+            shape = self._fed.get(name) or own
+            if shape and (not self._is_open or own is None or None in own):
+                found[shape[own.index(None) if own and None in own else 0]] += 1
+        return next((size for size, _ in found.most_common() if size), None)
+
+    def _follows_batch(self, tensor: str) -> bool:
+        """All that comes from the inputs does, except the gradients of weights."""
+        name = node_of(tensor)
+        return name in self._from_inputs and not (
+            name in self._backward and self.sizes.value(tensor).shape in self._weight_shapes)
+
+    def _power(self, tensor: str) -> float:
+        """The power of the batch size with which a tensor grows."""
+        value = self.sizes.value(tensor)
+        if not self._is_open:
+            return self._follows_batch(tensor)
+        if self._doubled is None:
+            fed = {name: self._double(name, shape) for name, shape in self._fed.items()}
+            self._doubled = Sizes(self._view, self._fetches, fed, 2 * self.sizes.batch)
+        before, after = size_in_bytes(value), size_in_bytes(self._doubled.value(tensor))
+        if not before:  # an array's handle, whose span is for what the array holds
+            return node_of(tensor) in self._from_inputs
+        return math.log2(max(after, before) / before)
+
+    def _double(self, name: str, shape: Any) -> Shape:
+        own = self._inputs.get(name) or (None,) * len(shape or ())
+        for axis, size in enumerate(shape or ()):
+            if size == self.sizes.batch and own[axis] is None:
+                return tuple(shape[:axis]) + (2 * size,) + tuple(shape[axis + 1:])
+        return shape
+
+
+def fixed_part_cures(forecast: Forecast) -> List[str]:
+    """What shrinks the memory that no batch size changes, largest saving first."""
+    sizes = {part: sum(nodes.values()) for part, nodes in forecast.resident.items()}
+    weights = forecast.resident[WEIGHTS]
+    largest = max(weights, key=weights.__getitem__, default="")
+    cures = [
+        (sizes[SLOTS], "Use an optimizer with fewer slots, such as momentum or Adafactor: they "
+         "take %s." % readable(sizes[SLOTS])),
+        (sizes[SHADOWS], "Create the EMA under tf.device('/cpu:0'), or drop it: it takes %s."
+         % readable(sizes[SHADOWS])),
+        (weights.get(largest, 0), "Shrink the largest weight, %s (%s), or place it on the CPU."
+         % (largest, readable(weights.get(largest, 0)))),
+    ]
+    return [cure for saving, cure in sorted(cures, reverse=True) if saving]
+
+
+def explain_memory(
+    graph: Any, request_feeds_to_shapes: Mapping[str, Any], fetches: Sequence[str], dtype: str
+) -> str:
+    """The breakdown and advice for a run of a tf.Graph that ran out of memory."""
+    view = GraphView.from_graph_def(graph.as_graph_def(), shapes=static_shapes(graph))
+    fed = {name: tuple(shape) for name, shape in request_feeds_to_shapes.items()}
+    forecast = Forecast(view, Training(view), fetches, fed)
+    parts, total, least = forecast.parts(dtype), forecast.total(dtype), forecast.total(dtype, 1)
+    lines = ["mpcompat forecasts a peak of %s for this run, at batch %d in %s:"
+             % (readable(total), forecast.batch, dtype)]
+    lines += ["  %-28s%12s" % (part, readable(size)) for part, size in parts.items()]
+    spans = forecast.at_peak(dtype)
+    if spans:
+        largest = max(spans, key=lambda span: span.size)
+        lines.append("Its largest tensor is %s (%s)." % (largest.tensor, readable(largest.size)))
+    if 2 * least > total:
+        lines.append("A smaller batch will help little: one example needs %s." % readable(least))
+        lines += fixed_part_cures(forecast)
+    else:
+        half = max(1, forecast.batch // 2)
+        lines.append("A smaller batch will help: batch %d needs %s, and one example %s."
+                     % (half, readable(forecast.total(dtype, half)), readable(least)))
+    lines += [forecast.caveat(), "`mpcompat check --budget` names the largest batch that fits."]
+    return "\n".join(filter(None, lines))

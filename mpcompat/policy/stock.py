@@ -1,0 +1,134 @@
+"""A model of how TensorFlow 1.14 to 2.0 chooses float16 nodes, for where its pass cannot run.
+
+It also explains the real pass, which gives no reasons.
+"""
+import collections
+from typing import Callable, Container, Dict, Iterable, List, Optional, Set
+
+from mpcompat.adapter.graphs import split_tensor
+from mpcompat.adapter.registry import op_def
+from mpcompat.graph import arrays
+from mpcompat.graph.containers import POPS
+from mpcompat.graph.view import GraphView, Node, node_of, reach
+
+# Always float16.
+ALWAYS = set("""
+    MatMul BatchMatMul BatchMatMulV2 Conv2D Conv2DBackpropFilter Conv2DBackpropInput BlockLSTM
+    BlockLSTMGrad LSTMBlockCell LSTMBlockCellGrad GRUBlockCell GRUBlockCellGrad CudnnRNN CudnnRNNV2
+    CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3""".split())
+# Never float16, and neither is the arithmetic that follows them.
+NEVER = set("""
+    Exp Expm1 L2Loss Log Log1p LogSoftmax Mean Pow SaveV2 Softmax SoftmaxCrossEntropyWithLogits
+    SparseSoftmaxCrossEntropyWithLogits Sum""".split())
+# Arithmetic that is float16 between two ALWAYS ops.
+BETWEEN = set("""
+    Add AddN AddV2 AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BiasAdd BiasAddGrad BiasAddV1 Elu
+    EluGrad Erf Erfc FloorDiv FusedBatchNorm FusedBatchNormGrad FusedBatchNormV2
+    FusedBatchNormGradV2 FusedBatchNormV3 FusedBatchNormGradV3 Inv LeakyRelu LeakyReluGrad Mul Prod
+    RealDiv Reciprocal Sigmoid SigmoidGrad Softplus SoftplusGrad Sqrt Sub Tanh TanhGrad""".split())
+# Ops that only move or select values, and are float16 next to any float16 node.
+ADJACENT = set("""
+    Abs ArgMax ArgMin BatchToSpace BatchToSpaceND BroadcastTo Ceil CheckNumerics ClipByValue Concat
+    ConcatV2 DepthToSpace DynamicPartition DynamicStitch Enter EnsureShape Equal Exit ExpandDims
+    Fill Floor Gather GatherNd GatherV2 Greater GreaterEqual Identity IdentityN IsFinite IsInf IsNan
+    Less LessEqual Max MaxPool MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPoolV2 Maximum
+    Merge Min Minimum MirrorPad MirrorPadGrad Neg NextIteration NotEqual OneHot OnesLike Pack Pad
+    PadV2 PreventGradient Rank Relu Relu6 Relu6Grad ReluGrad Reshape ResizeNearestNeighbor
+    ResizeNearestNeighborGrad Reverse ReverseSequence ReverseV2 Round Select SelectV2 Shape ShapeN
+    Sign Size Slice Snapshot SpaceToBatch SpaceToBatchND SpaceToDepth Split SplitV Squeeze
+    StackPopV2 StackPushV2 StopGradient StridedSlice StridedSliceGrad Switch TensorArrayConcatV3
+    TensorArrayGatherV3 TensorArrayReadV3 TensorArrayScatterV3 TensorArraySplitV3
+    TensorArrayWriteV3 Tile TopK TopKV2 Transpose Where ZerosLike""".split())
+
+_VALUE_ATTRS = ("T", "dtype", "elem_type", "Tparams")
+
+
+def value_attr(node: Node) -> Optional[str]:
+    """The attribute that holds the dtype of the values that a node works on."""
+    return next((key for key in _VALUE_ATTRS if key in node.attr), None)
+
+
+def _typed_ports(node: Node, key: str, side: str) -> List[int]:
+    definition, typed = op_def(node.op), []  # type: ignore
+    for argument in getattr(definition, side, ()):
+        count = node.get(argument.number_attr).i if argument.number_attr else 1
+        typed += [argument.type_attr == key] * count
+    return [port for port, is_typed in enumerate(typed) if is_typed]
+
+
+class Flow:
+    """The paths of float32 values among some nodes. An array joins its writers to its readers."""
+
+    def __init__(self, view: GraphView, names: Iterable[str], index: arrays.Arrays) -> None:
+        self.view, self.index = view, index
+        keys = {name: value_attr(view.nodes[name]) for name in names}
+        typed = {
+            name: key for name, key in keys.items()
+            if key and view.nodes[name].dtype(key) == "float32"}
+        self.ops = {name: view.nodes[name].op for name in typed}
+        self.before: Dict[str, List[str]] = collections.defaultdict(list)
+        self.after: Dict[str, List[str]] = collections.defaultdict(list)
+        results = {n: _typed_ports(view.nodes[n], key, "output_arg") for n, key in typed.items()}
+        for name, key in typed.items():
+            node = view.nodes[name]
+            for port in _typed_ports(node, key, "input_arg"):
+                source, source_port = split_tensor(node.inputs[port])
+                if source_port in results.get(source, ()):
+                    self._join(source, name)
+        self.groups = {
+            creator: [node.name for node in members if node.name in typed]
+            for creator, members in index.members.items() if creator in typed}
+        reads = {*arrays.READS, *arrays.BULK_READS, *POPS}
+        for members in self.groups.values():
+            for reader in (name for name in members if self.ops[name] in reads):
+                for writer in (name for name in members if self.ops[name] not in reads):
+                    self._join(writer, reader)
+
+    def _join(self, source: str, user: str) -> None:
+        self.after[source].append(user)
+        self.before[user].append(source)
+
+    def spread(
+        self, starts: Iterable[str], allowed: Callable[[str], bool], *sides: Dict[str, List[str]]
+    ) -> Set[str]:
+        return reach(starts, lambda name: [n for side in sides for n in side[name] if allowed(n)])
+
+    def nearest(self, starts: List[str], *sides: Dict[str, List[str]]) -> Iterable[str]:
+        """The ALWAYS and NEVER nodes that bear on `starts`, nearest first."""
+        queue, seen = list(starts), set(starts)
+        for name in queue:
+            if self.ops[name] in ALWAYS or self.ops[name] in NEVER:
+                yield name
+            elif self.ops[name] in BETWEEN or self.ops[name] in ADJACENT:
+                onward = [n for side in sides for n in side[name] if n not in seen]
+                seen.update(onward)
+                queue += onward
+
+    def float16_nodes(self, fixed: Container[str]) -> Set[str]:
+        """`fixed` are the nodes that the pass may not change: fetched, fed or on the CPU."""
+        ops = self.ops
+        products = [name for name, op in ops.items() if op in ALWAYS and name not in fixed]
+        never = [name for name, op in ops.items() if op in NEVER]
+        arithmetic = never + [name for name, op in ops.items() if op in BETWEEN]
+        at_risk = self.spread(arithmetic, lambda name: ops[name] in ADJACENT, self.before)
+        unsafe = self.spread(never, at_risk.__contains__, self.after)
+
+        def is_free(name: str, kinds: Container[str]) -> bool:
+            return ops[name] in kinds and name not in unsafe and name not in fixed
+
+        kinds = BETWEEN | ADJACENT
+        later = self.spread(products, lambda name: is_free(name, kinds), self.after)
+        half = self.spread(products, later.__contains__, self.before)
+        half = self.spread(
+            half, lambda name: is_free(name, ADJACENT) and not self._reads_variable(name),
+            self.before, self.after)
+        for creator, members in self.groups.items():
+            if not unsafe.isdisjoint(members):
+                half.difference_update(members)
+            elif not half.isdisjoint(members):
+                half.update(members + [creator])
+        return half
+
+    def _reads_variable(self, name: str) -> bool:
+        node = self.view.nodes[name]
+        return node.op == "Identity" and self.view.nodes[node_of(node.inputs[0])].op == "VariableV2"
