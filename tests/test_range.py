@@ -87,6 +87,15 @@ def test_special_values_land_where_float32_puts_them(kind, special):
     assert_each_element_right(y, {a: values, b: normal(*KINDS[kind][3])})
 
 
+@pytest.mark.parametrize("kind", ["matmul", "conv2d"])
+def test_a_masked_outlier_does_not_spoil_the_weight_gradient(kind):
+    a, b, y = build(kind)
+    upstream = tf.placeholder(tf.float32, y.shape)
+    feed = {tensor: normal(*tensor.shape.as_list()) for tensor in (a, b, upstream)}
+    feed[a][1], feed[upstream][1] = 1e12, 0
+    assert_each_element_right(tf.gradients(y, b, upstream)[0], feed)
+
+
 def test_a_long_sum_of_like_signs_cannot_overflow():
     a = tf.placeholder(tf.float32)
     y = tf.matmul(a, a, transpose_a=True)

@@ -79,6 +79,10 @@ def _names(outputs: Any) -> Tuple[str, ...]:
     return tuple(["%s:%d" % (c_api.TF_OperationName(o.oper), o.index) for o in outputs])
 
 
+def _request(feeds: Any, fetches: Any, targets: Any) -> Request:
+    return Request(_names(feeds), _names(fetches), tuple(map(c_api.TF_OperationName, targets)))
+
+
 class Call(NamedTuple):
     """A Request in the handles of the graph that executes it."""
 
@@ -139,8 +143,7 @@ class Driven:
     """
 
     _mpcompat_driver: Any
-    _closed: bool
-    graph: Any
+    _session: Any
 
     def _extend_graph(self) -> None:
         if self._mpcompat_driver.runs_own_graph:
@@ -149,23 +152,28 @@ class Driven:
     def _call_tf_sessionrun(
         self, options: Any, feeds: Any, fetches: Any, targets: Any, metadata: Any
     ) -> Any:
-        request = Request(
-            _names(feeds), _names(fetches), tuple(map(c_api.TF_OperationName, targets)))
-        return self._mpcompat_driver.run(self, request, list(feeds.values()), options, metadata)
+        driver = self._mpcompat_driver
+        try:
+            if driver.has_nothing_to_do():
+                return c_api.TF_SessionRun_wrapper(
+                    self._session, options, feeds, fetches, targets, metadata)
+            request = _request(feeds, fetches, targets)
+            return driver.run(self, request, list(feeds.values()), options, metadata)
+        except tf.errors.OpError as caught:
+            error = caught
+        request = _request(feeds, fetches, targets)
+        return driver.recover(self, error, request, list(feeds.values()), options, metadata)
 
     def _call_tf_sessionprun(self, handle: Any, feeds: Any, fetches: Any) -> Any:
-        request = Request(_names(feeds), _names(fetches))
+        request = _request(feeds, fetches, ())
         return self._mpcompat_driver.continue_partial_run(
             self, handle, request, list(feeds.values()))
 
     def _do_call(self, function: Any, *args: Any) -> Any:
         # partial_run_setup has no hook of its own; this closure is its last step.
         if function.__name__ == "_setup_fn":
-            _, feeds, fetches, targets = args
-            request = Request(
-                _names(feeds), _names(fetches), tuple(map(c_api.TF_OperationName, targets)))
             self._extend_graph()
-            function, args = self._mpcompat_driver.begin_partial_run, (self, request)
+            function, args = self._mpcompat_driver.begin_partial_run, (self, _request(*args[1:]))
         return super()._do_call(function, *args)  # type: ignore
 
     def _make_callable_from_options(self, options: Any) -> Any:

@@ -2,10 +2,10 @@
 import argparse
 import sys
 
-from mpcompat.cli import run
+from mpcompat.cli import check, run
 from mpcompat.errors import UsageError, require_tensorflow
 
-_COMMANDS = {"run": run}
+_COMMANDS = {"run": run, "check": check}
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ class Context:
         self.widened: Dict[str, str] = {}
         # Tensors that are worth holding in 16 bits although no product reads them.
         self.bulky: Set[str] = set()
+        # Products that sum over all iterations of a loop.
+        self.deferred: Set[str] = set()
         self.decisions: Dict[str, Decision] = {}
 
     def seal(self) -> None:

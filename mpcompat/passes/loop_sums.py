@@ -55,6 +55,7 @@ def _defer(context: Context, variable: LoopVariable) -> None:
         ]
         totals.append(editor.add_like(product._replace(controls=()), operands))
         view.shapes[totals[-1]] = shapes[term]
+        context.deferred.add(totals[-1])
     for term in products:
         # What waited for the product now waits for its operands, or it would still run.
         product = view.producer(term.tensor)

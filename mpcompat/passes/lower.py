@@ -31,6 +31,8 @@ def lower_products(context: Context) -> None:
 
 def _lower(context: Context, node: Node, product: Product) -> None:
     editor, dtype = context.editor, context.target.dtype
+    if dtype == "float16" and product.example_axes:
+        node = _with_examples_levelled(context, node, product)
     first = _convert(context, node, product, product.first, scaling.FIRST)
     second = _convert(context, node, product, product.second, scaling.SECOND)
     inputs = list(node.inputs)
@@ -48,6 +50,21 @@ def _lower(context: Context, node: Node, product: Product) -> None:
         editor.add(node, "Cast", half, name=node.name, SrcT=dtype, DstT="float32")
         context.widened[node.name] = half
     editor.redirect_controls(node.name, [half])
+
+
+def _with_examples_levelled(context: Context, node: Node, product: Product) -> Node:
+    """Examples share their scales in a weight gradient, so one could drown the others."""
+    positions = product.first.position, product.second.position
+    first, second = (node.inputs[position] for position in positions)
+    invariants, scaler = context.invariants, scaling.Scaler(context.editor, node)
+    if any(invariants.holds(t, node) or invariants.may_change_before(t, node) for t in (first, second)):
+        return node
+    if node.name in context.deferred:
+        first, second = scaler.balanced(first, second, product.example_axes)
+    else:
+        first = scaler.without_idle_examples(first, second, product.example_axes)
+    replaced = dict(zip(positions, (first, second)))
+    return node._replace(inputs=tuple(replaced.get(k, t) for k, t in enumerate(node.inputs)))
 
 
 def _convert(

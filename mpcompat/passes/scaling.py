@@ -4,7 +4,7 @@ Along the summed axes, the first operand is scaled to a largest magnitude in [1,
 to a sum of magnitudes in [2^13, 2^14). By Hölder's inequality no result or partial sum reaches
 2^15, however many terms there are, and small values are lifted clear of underflow.
 """
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence, Tuple
 
 from mpcompat.graph.editor import Editor
 from mpcompat.graph.view import Node
@@ -52,6 +52,25 @@ class Scaler:
         if rule is FIRST:
             return power
         return add("RealDiv", self._constant(SECOND_NORM, "float32", tensor), power)
+
+    def without_idle_examples(self, first: str, second: str, axes: Tuple[int, ...]) -> str:
+        """Zeroes the examples of `first` that meet only zeros, lest they set the scale for all.
+
+        A masked or saturated example has no gradient, however large its values are.
+        """
+        total = self._add(
+            "Sum", self._add("Abs", second), self._constant(axes, "int32", second), keep_dims=True)
+        active = self._add("NotEqual", total, self._constant(0.0, "float32", second))
+        active = self._editor.add_shared(self._product, "Cast", active, SrcT="bool", DstT="float32")
+        return self._add("Mul", first, active)
+
+    def balanced(self, first: str, second: str, axes: Tuple[int, ...]) -> Tuple[str, str]:
+        """Moves each example's magnitude from `second` to `first`, which leaves the product as is.
+
+        Over the steps of a loop, a state may grow by as much as its gradient shrinks.
+        """
+        power = self.scale(second, Operand(1, axes), FIRST, finite_only=True)
+        return self._add("Mul", first, power), self._add("RealDiv", second, power)
 
     def apply(self, tensor: str, scale: str, rule: Rule) -> str:
         return self._add(rule.apply, tensor, scale)

@@ -24,6 +24,8 @@ class Product(NamedTuple):
     second: Operand
     # An inf or NaN in an operand reaches only some of the results that share its scale.
     windowed: bool = False
+    # For a weight gradient, which sums over examples: the axes within one example of `second`.
+    example_axes: Tuple[int, ...] = ()
 
 
 class NotAProduct(Exception):
@@ -40,7 +42,9 @@ def _matmul(view: GraphView, node: Node) -> Product:
         return Operand(position, (other,), (("Squeeze", (other,)), ("ExpandDims", summed)))
 
     flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-    return Product(operand(0, -1, node.get(flags[0]).b), operand(1, -2, node.get(flags[1]).b))
+    first, second = (node.get(flag).b for flag in flags)
+    over_rows = node.op == "MatMul" and first and not second
+    return Product(operand(0, -1, first), operand(1, -2, second), False, (-1,) if over_rows else ())
 
 
 def einsum_labels(view: GraphView, node: Node) -> Tuple[List[str], str]:
@@ -116,7 +120,7 @@ def _convolution(rank: int, result: str, view: GraphView, node: Node) -> Product
         multiplier = size(node.name, filter_out)
         gradient = along(2, (), filter_out) if not multiplier else gradient._replace(
             to_result=(("Reshape", (1, 1, -1, multiplier)),))
-    return Product(image, gradient, True)
+    return Product(image, gradient, True, tuple(range(1, rank)))
 
 
 PRODUCTS: Dict[str, Callable[[GraphView, Node], Product]] = {

@@ -78,21 +78,27 @@ class Driver:
             self._indexed = (version, GraphView.from_graph_def(graph_def), library)
         return self._indexed[1:]
 
+    def has_nothing_to_do(self) -> bool:
+        return self.runs_own_graph and not watchers and not this_thread.substitutes
+
     def run(self, session: Any, request: Request, values: Any, options: Any, metadata: Any) -> Any:
         for watcher in watchers:
             watcher(session, request, values)
         plan, substitute = self.plan(session, request), _substitute_for(session)
-        try:
-            if substitute:
-                return substitute.run(session, plan, values, options, metadata)
-            return Native(session).run(plan.call, plan.values(values), options, metadata)
-        except tf.errors.NotFoundError as error:
+        if substitute:
+            return substitute.run(session, plan, values, options, metadata)
+        return Native(session).run(plan.call, plan.values(values), options, metadata)
+
+    def recover(
+        self, session: Any, error: Any, request: Request, values: Any, options: Any, metadata: Any
+    ) -> Any:
+        """Repeats a restore that missed keys which the checkpoint has under other names."""
+        keys = {}
+        if isinstance(error, tf.errors.NotFoundError):
             with self.lock:
                 keys = renamed_keys(self.executed_graph(session)[0], request, values)
-            if not keys:
-                raise self._for_user(error, session, request, values) from None
-        except tf.errors.OpError as error:
-            raise self._for_user(error, session, request, values) from None
+        if not keys:
+            raise self._for_user(error, session, request, values)
         request = request._replace(feeds=request.feeds + tuple(keys))
         return self.run(session, request, values + list(keys.values()), options, metadata)
 

@@ -1,0 +1,201 @@
+"""Two machines for one program: a TensorFlow graph, and a bound on its rounding errors.
+
+The bound. Every result, and every gradient, is a sum of terms, each a product of inputs. Let M be
+the sum of the terms' magnitudes, and d the most matrix products that went into one term. If each
+matrix product errs by at most eps times the product of its operands' magnitudes, the result errs by
+at most ((1 + eps)^d - 1) * M. `Bound` computes M and d. Underflow in float16 adds at most 2^-25 of
+the row's largest magnitude to each element, which is 2^-14 of a rounding; M includes twice that.
+tanh and relu do not enlarge an error; nor does the slope of tanh, which counts as one more factor.
+"""
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tests.generated.programs import ROWS, WIDTH
+
+MASK = np.array([[1, 0, 1, 1], [0, 0, 0, 0], [1, 1, 0, 1]], "f")
+FLOOR = 2.0 ** -13
+
+
+class Graph:
+    add, subtract, multiply = map(staticmethod, (tf.add, tf.subtract, tf.multiply))
+    matmul, concat, transpose = map(staticmethod, (tf.matmul, tf.concat, tf.transpose))
+    tanh, relu = staticmethod(tf.tanh), staticmethod(tf.nn.relu)
+
+    def __init__(self, weights, resource):
+        self.resource, self.start = resource, weights[0]
+        self.variables = [
+            tf.Variable(w, use_resource=resource) for w in weights + [np.vstack(weights[:2])]]
+        self.trips, self.counters = tf.placeholder(tf.int32, []), []
+
+    def weight(self, index):
+        return self.variables[index]
+
+    def tall_weight(self):
+        return self.variables[-1]
+
+    def bias(self, a):
+        return tf.nn.bias_add(a, self.start[0])
+
+    def conv(self, a, w):
+        image, kernel = tf.reshape(a, [ROWS, 1, 1, WIDTH]), tf.reshape(w, [1, 1, WIDTH, WIDTH])
+        return tf.reshape(tf.nn.conv2d(image, kernel, [1] * 4, "VALID"), [ROWS, WIDTH])
+
+    def mask(self, a):
+        return tf.where(MASK > 0, a, tf.zeros_like(a))
+
+    def reduce(self, a):
+        return tf.tile(tf.reduce_sum(a, 1, keepdims=True), [1, WIDTH])
+
+    def cond(self, limit, taken, other):
+        return tf.cond((self.counters or [self.trips])[-1] >= limit, taken, other)
+
+    def _while(self, body, start, **options):
+        def step(i, *state):
+            self.counters.append(i)
+            state = body(i, *state)
+            self.counters.pop()
+            return [i + 1] + state
+
+        return tf.while_loop(lambda i, *_: i < self.trips, step, [0] + start, **options)[1:]
+
+    def loop(self, body, start):
+        return self._while(lambda i, h: [body(h)], [start])[0]
+
+    def scan(self, body, items, start):
+        inputs = tf.TensorArray(tf.float32, 4, clear_after_read=False).unstack(tf.stack(items * 2))
+        outputs = tf.TensorArray(tf.float32, self.trips + 1).write(0, start)
+
+        def step(i, h, written):
+            h = body(inputs.read(i), h)
+            return [h, written.write(i + 1, h)]
+
+        total = tf.reduce_sum(self._while(step, [start, outputs])[1].stack(), 0)
+        return tf.reshape(total, [ROWS, WIDTH])
+
+    def updating_loop(self, a):
+        growing = tf.Variable(self.start, use_resource=self.resource)
+
+        def step(i, h):
+            with tf.control_dependencies([h]):
+                update = tf.assign_add(growing, self.start)
+            with tf.control_dependencies([update]):
+                return [tf.matmul(h, growing)]
+
+        return tf.stop_gradient(self._while(step, [tf.stop_gradient(a)], parallel_iterations=1)[0])
+
+
+class Value:
+    def __init__(self, size, depth, inputs, backward):
+        self.size, self.depth, self.inputs, self.backward = size, depth, inputs, backward
+
+
+def padded_product(a, b):
+    return a @ b + FLOOR * a.max(1, keepdims=True) * b.sum(0, keepdims=True)
+
+
+class Bound:
+    """Computes with magnitudes, on a tape that can be run backwards."""
+
+    def __init__(self, weights, trips):
+        self.tape, self.trips, self.counters, self.start = [], trips, [], np.abs(weights[0])
+        self.variables = [self.leaf(w) for w in weights + [np.vstack(weights[:2])]]
+
+    def record(self, size, depth, inputs=(), backward=lambda g: ()):
+        self.tape.append(Value(size, depth, inputs, backward))
+        return self.tape[-1]
+
+    def leaf(self, array):
+        return self.record(np.abs(array).astype("d"), 0)
+
+    def gradients(self, result):
+        """M for the gradient of each value; inf behind a relu, whose slope may flip."""
+        sizes = {result: np.ones_like(result.size)}
+        for value in reversed(self.tape):
+            if value in sizes:
+                for source, size in zip(value.inputs, value.backward(sizes[value])):
+                    sizes[source] = sizes.get(source, 0) + size
+        return sizes
+
+    def weight(self, index):
+        return self.variables[index]
+
+    def tall_weight(self):
+        return self.variables[-1]
+
+    def transpose(self, a):
+        return self.record(a.size.T, a.depth, [a], lambda g: [g.T])
+
+    def concat(self, parts, axis):
+        return self.record(
+            np.hstack([part.size for part in parts]), max(part.depth for part in parts), parts,
+            lambda g: np.hsplit(g, 2))
+
+    def matmul(self, a, b, transpose_a, transpose_b):
+        a, b = self.transpose(a) if transpose_a else a, self.transpose(b) if transpose_b else b
+
+        def either_way(left, right):
+            return np.maximum(padded_product(left, right), padded_product(right.T, left.T).T)
+
+        def backward(g):
+            # A sum that leaves its loop is scaled by the rows of g, over up to 16 of them.
+            deferred = 16 * FLOOR * a.size.T @ g.max(1, keepdims=True)
+            return [either_way(g, b.size.T), either_way(a.size.T, g) + deferred]
+
+        return self.record(padded_product(a.size, b.size), a.depth + b.depth + 1, [a, b], backward)
+
+    def conv(self, a, w):
+        return self.matmul(a, w, False, False)
+
+    def add(self, a, b):
+        return self.record(a.size + b.size, max(a.depth, b.depth), [a, b], lambda g: [g, g])
+
+    subtract = add
+
+    def multiply(self, a, b):
+        return self.record(
+            a.size * b.size, a.depth + b.depth, [a, b], lambda g: [g * b.size, g * a.size])
+
+    def bias(self, a):
+        return self.record(a.size + self.start[0], a.depth + 1, [a], lambda g: [g])
+
+    def tanh(self, a):
+        result = self.record(a.size, 2 * a.depth, [a], lambda g: [g * (1 + result.size) ** 2])
+        return result
+
+    def relu(self, a):
+        return self.record(a.size, a.depth, [a], lambda g: [g + np.inf])
+
+    def mask(self, a):
+        return self.record(a.size * MASK, a.depth, [a], lambda g: [np.where(MASK, g, 0)])
+
+    def reduce(self, a):
+        spread = np.ones((WIDTH, WIDTH))
+        return self.record(a.size @ spread, a.depth, [a], lambda g: [g @ spread])
+
+    def _copy(self, a):
+        return self.record(a.size, a.depth, [a], lambda g: [g])
+
+    def cond(self, limit, taken, other):
+        return self._copy(taken() if (self.counters or [self.trips])[-1] >= limit else other())
+
+    def _states(self, body, start):
+        states = [start]
+        for i in range(self.trips):
+            self.counters.append(i)
+            states.append(body(i, states[-1]))
+            self.counters.pop()
+        return states
+
+    def loop(self, body, start):
+        return self._copy(self._states(lambda i, h: body(h), start)[-1])
+
+    def scan(self, body, items, start):
+        total = self.leaf(np.zeros((ROWS, WIDTH)))
+        for state in self._states(lambda i, h: body(items[i % 2], h), start):
+            total = self.add(total, state)
+        return total
+
+    def updating_loop(self, a):
+        h = self._states(
+            lambda i, h: self.matmul(h, self.leaf(self.start * (i + 2)), False, False), a)[-1]
+        return self.record(h.size, h.depth)
