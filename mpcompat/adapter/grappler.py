@@ -30,17 +30,19 @@ def why_unobservable() -> Optional[str]:
     return None
 
 
-def optimize_placed(graph_def: Any, preserve: Iterable[str], rounds: int = 2) -> Any:
+def optimize_placed(graph_def: Any, preserve: Iterable[str], dtypes_only: bool = False) -> Any:
     """Runs the default passes and `auto_mixed_precision` on nodes placed on `GPU` or `CPU`.
 
-    The first round chooses every dtype. A Session runs a second, which folds casts away.
+    `dtypes_only` leaves out the work that changes no float's dtype.
     """
     meta = tf.MetaGraphDef(graph_def=graph_def)
     meta.collection_def["train_op"].node_list.value.extend(preserve)
     config = tf.ConfigProto()
     options = config.graph_options.rewrite_options
     options.auto_mixed_precision = options.ON
-    options.meta_optimizer_iterations = rounds
+    if dtypes_only:
+        options.meta_optimizer_iterations = options.ONE  # a second round only folds casts away
+        options.shape_optimization = options.OFF
     # Both run after the dtypes are chosen, and CPU kernels cannot execute what they make.
     options.layout_optimizer = options.OFF
     options.memory_optimization = options.NO_MEM_OPT

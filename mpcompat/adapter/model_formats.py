@@ -1,6 +1,8 @@
 """What reading a saved graph needs: its protos, its ops' outputs, and `tf.contrib`'s ops."""
 import importlib
+from typing import Set
 
+from tensorflow.core.framework import op_def_pb2
 from tensorflow.core.protobuf import saved_model_pb2
 
 from mpcompat.adapter import VERSION
@@ -8,6 +10,14 @@ from mpcompat.adapter.native_graph import NativeGraph, c_api
 from mpcompat.adapter.registry import op_def
 
 SavedModel = saved_model_pb2.SavedModel
+
+
+def registered_ops() -> Set[str]:
+    buffer = c_api.TF_GetAllOpList()
+    try:
+        return {op.name for op in op_def_pb2.OpList.FromString(c_api.TF_GetBuffer(buffer)).op}
+    finally:
+        c_api.TF_DeleteBuffer(buffer)
 
 
 def register_contrib_ops() -> None:

@@ -53,8 +53,8 @@ def check(
         inspection.add(run)
 
     findings = findings_of(inspection)
-    notes += ["%s. %s" % (counted(len(model.own_nodes), "node"), method_of(inspection)),
-              "%s: %s" % ("Runs inferred from the graph" if runs is None else "Runs", describe(chosen))]
+    notes.append("%s. %s" % (counted(len(model.own_nodes), "node"), method_of(inspection)))
+    notes.append("Runs%s: %s" % (" inferred from the graph" * (runs is None), describe(chosen)))
     table, memory = _memory(inspection)
     data = {
         "runs": [
@@ -81,6 +81,7 @@ def _memory(inspection: Inspection) -> Tuple[Table, Any]:
     for sizes in parts.values():
         sizes["peak"] = sum(sizes.values())
     rows = [[part] + [readable(parts[d][part]) for d in DTYPES] for part in PARTS + ("peak",)]
-    title = "Memory of %s at batch %d, in float32 and under mpcompat" % (plan.run.name, forecast.batch)
+    title = "Memory of %s at batch %d, in float32 and under mpcompat" % (
+        plan.run.name, forecast.batch)
     return (Table(title, ("",) + DTYPES, rows, forecast.caveat()),
             {"run": plan.run.name, "batch": forecast.batch, "bytes": parts})

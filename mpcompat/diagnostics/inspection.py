@@ -13,6 +13,9 @@ from mpcompat.policy.memory import Forecast
 from mpcompat.policy.products import ALL_PRODUCTS
 from mpcompat.policy.stock import Flow
 
+_PREDICATES = {"Switch": 1, "RefSwitch": 1, "If": 0}  # the position among each op's inputs
+_LOGIC = ("Identity", "All", "Pack", "LogicalAnd", "Squeeze", "Cast")
+
 
 class Settings(NamedTuple):
     batch: Optional[int] = None
@@ -35,14 +38,19 @@ class Inspection:
     def add(self, run: Run) -> None:
         nodes, blocking = plans.needed_by(self.model, run), plans.blocking_feeds(self.model, run)
         plan = Plan(run, nodes, set(nodes), set())
+        nested = [name for name in nodes if self.arrays.has_stacked_handle(self.view.nodes[name])]
         if blocking:
             plan = plan._replace(skip=Skip("feed", [node_of(name) for name in blocking]))
+        elif self.estimated_because and nested:
+            plan = plan._replace(skip=Skip("nested", nested))
         elif self.estimated_because:
             fixed = {node_of(name) for name in (*run.fetches, *run.feeds)}
             fixed.update(name for name in nodes if plans.is_on_cpu(self.model, name))
             plan = plan._replace(half=self.flow(plan).float16_nodes(fixed))
         else:
             plan = plans.observe(self.model, run, nodes)
+            if plan.skip and nested:
+                plan = plan._replace(skip=Skip("nested", nested))
         self.plans.append(plan)
 
     def flow(self, plan: Plan) -> Flow:
@@ -71,8 +79,8 @@ class Inspection:
         """The IsFinite nodes by which a dynamic loss scale decides to skip a step."""
         view, backward = self.view, self.model.training.backward
         predicates = [
-            node.inputs[node.op.endswith("Switch")] for node in map(view.nodes.__getitem__, plan.nodes)
-            if node.op in ("Switch", "RefSwitch", "If") and node.name in backward]
+            node.inputs[_PREDICATES[node.op]] for node in map(view.nodes.__getitem__, plan.nodes)
+            if node.op in _PREDICATES and node.name in backward]
 
         def through_logic(name: str) -> List[str]:
             node = view.nodes[name]
@@ -84,6 +92,3 @@ class Inspection:
     def data_descendants(self, names: Sequence[str]) -> Set[str]:
         return reach(names, lambda name: [
             user.name for user in self.view.users(name) if name in map(node_of, user.inputs)])
-
-
-_LOGIC = ("Identity", "All", "Pack", "LogicalAnd", "Squeeze", "Cast")

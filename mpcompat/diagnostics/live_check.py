@@ -62,7 +62,7 @@ class _Checker:
 
     def __call__(self, session: Any, request: Any, values: Any) -> None:
         with self._lock:
-            history = self._histories.get(session) or self._histories.setdefault(session, _History())
+            history = self._histories.setdefault(session, _History())
             if history.stopped or request in history.seen:
                 return
             history.seen.add(request)

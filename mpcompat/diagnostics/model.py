@@ -18,7 +18,8 @@ from mpcompat.runtime.model_files import require_ops
 
 MAX_NODES = 500000
 
-_FRAMEWORK = re.compile(r"[/\\](tensorflow(_core|_estimator)?|(tf_)?keras)[/\\](python|contrib|src)")
+_FRAMEWORK = re.compile(
+    r"[/\\](tensorflow(_core|_estimator)?|(tf_)?keras)[/\\](python|contrib|src)")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

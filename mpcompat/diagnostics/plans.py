@@ -19,7 +19,7 @@ _HALF = tf.float16.as_datatype_enum
 class Skip(NamedTuple):
     """Why a run gets no rewrite at all."""
 
-    kind: str  # "feed", "function" or "failure"
+    kind: str  # "feed", "function", "nested" or "failure"
     nodes: List[str]
 
 
@@ -61,11 +61,12 @@ def observe(model: Model, run: Run, nodes: List[str]) -> Plan:
         on_gpu = has_kernel(node.op, "GPU") and not is_on_cpu(model, node.name)
         node.device = grappler.GPU if on_gpu else grappler.CPU
     try:
-        result = GraphView.from_graph_def(grappler.optimize_placed(placed, preserve, rounds=1))
+        optimized = grappler.optimize_placed(placed, preserve, dtypes_only=True)
     except (tf.errors.OpError, ValueError) as error:
         raise UsageError(
             "TensorFlow cannot optimize the run %r: %s"
             % (run.name, getattr(error, "message", error))) from None
+    result = GraphView.from_graph_def(optimized)
     alive = result.ancestors((n for n in map(node_of, run.fetches) if n in result.nodes), run.feeds)
     kept = alive.intersection(nodes)
     half = {name for name in kept if _is_half(result, name) and not _is_half(view, name)}
@@ -75,7 +76,7 @@ def observe(model: Model, run: Run, nodes: List[str]) -> Plan:
         if name in kept and view.nodes[name].op in ALWAYS and name not in fixed
         and view.nodes[name].dtype() == "float32" and not is_on_cpu(model, name)
         and has_kernel(view.nodes[name].op, "GPU", "float16")]
-    # The pass only logs its failures. One shows as a float32 MatMul or Conv2D, which it never keeps.
+    # The pass only logs a failure. It shows as a float32 MatMul or Conv2D, which it never keeps.
     if half or not any(view.nodes[name].op in ("MatMul", "Conv2D") for name in expected):
         return Plan(run, nodes, kept, half)
     calls = function_calls(model, [name for name in nodes if name in kept])

@@ -26,6 +26,10 @@ class _Scope:
             scope = scope.children.get(part) or scope.children.setdefault(part, _Scope(part))
             scope.counts.update(counts)
 
+    def matters(self, total_bytes: int) -> bool:
+        has_content = any(self.counts[key] for key in SEVERITIES + ("products",))
+        return has_content or self.counts["bytes"] > total_bytes / 200
+
     def weight(self) -> Any:
         return [self.counts[key] for key in SEVERITIES[:2] + ("bytes", "nodes")]
 
@@ -58,13 +62,13 @@ def _tree(inspection: Inspection, findings: Iterable[Finding]) -> _Scope:
 
 def scope_map(inspection: Inspection, findings: Iterable[Finding]) -> Figure:
     root = _tree(inspection, findings)
-    titles = ("scope", "nodes", "products in float16", "float32 memory at the peak", "findings")
+    titles = ("scope", "nodes", "products in float16", "float32 memory at peak", "findings")
     head = '<div class="scope">%s</div>' % "".join("<b>%s</b>" % title for title in titles)
     rows = _rows(root, 0, root.counts["bytes"], _MAX_ROWS)
     return Figure(
         "The model by scope", '<div class="scopes">%s%s</div>' % (head, rows),
-        "Precision and memory are those of %s. Gradients count towards their forward scope. Click "
-        "a row to open it." % inspection.largest().run.name)
+        "The nodes that the runs need, with the precision and memory of %s. Gradients count "
+        "towards their forward scope. Click a row to open it." % inspection.largest().run.name)
 
 
 def _rows(scope: _Scope, depth: int, total: int, room: int) -> str:
@@ -76,18 +80,20 @@ def _rows(scope: _Scope, depth: int, total: int, room: int) -> str:
             break
         scope, name = child, "%s/%s" % (name, child.name)
     children = sorted(scope.children.values(), key=lambda c: (c.weight(), c.name), reverse=True)
-    if len(children) > _MAX_CHILDREN:
-        rest = _Scope("%d other scopes" % (len(children) - _MAX_CHILDREN + 1))
-        for child in children[_MAX_CHILDREN - 1:]:
+    notable = [child for child in children if child.matters(total)][:_MAX_CHILDREN]
+    others = [child for child in children if child not in notable]
+    if len(others) > 1:
+        rest = _Scope("%d other scopes" % len(others))
+        for child in others:
             rest.counts.update(child.counts)
-        children[_MAX_CHILDREN - 1:] = [rest]
+        children = notable + [rest] if notable else []
     cells = _cells(name, scope.counts, depth, total)
     alarming = scope.counts["error"] + scope.counts["warning"]
     if not children or (room < len(children) and not alarming):
         return '<div class="scope">%s</div>' % cells
     spare, nodes = max(room - len(children), 0), max(scope.counts["nodes"], 1)
     inner = [_rows(c, depth + 1, total, spare * c.counts["nodes"] // nodes) for c in children]
-    is_open = not depth or (depth < 3 and scope.counts["bytes"] > total / 2)
+    is_open = not depth or scope.counts["error"] > 0 or scope.counts["bytes"] > total / 2
     return '<details%s><summary class="scope">%s</summary>%s</details>' % (
         " open" * is_open, cells, "".join(inner))
 

@@ -47,6 +47,12 @@ class Arrays:
         push = self._pushes.get(self._trace(pop.inputs[0]).creator)
         return push.inputs[1] if push else None
 
+    def has_stacked_handle(self, node: Node) -> bool:
+        """Whether a node's TensorArray was made in an outer loop's earlier iteration."""
+        through = _SAME_HANDLE.union(_GRADIENTS)
+        return node.name in self.of and node.op.startswith("TensorArray") and (
+            self._view.producer(self._view.origin(node.inputs[0], through)).op in POPS)
+
     def _trace(self, handle: str) -> Array:
         is_gradient, seen = False, set()
         while handle not in seen:

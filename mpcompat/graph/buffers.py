@@ -55,5 +55,8 @@ class Buffers:
             later = (t for t in node.inputs if view.producer(t).op in NEXT_ITERATIONS)
             return next(later, node.inputs[0])
         source = node.inputs[node.op == "StackPushV2"]
+        if node.op == "Transpose":  # tf.tensordot adds one that may move nothing
+            axes = self.sizes.value(node.inputs[1]).content
+            return source if axes and list(axes) == sorted(axes) else None
         whole = node.op in _VIEWS_IF_WHOLE and self.bytes(tensor) == self.bytes(source)
         return source if whole or node.op in VIEWS or takes_reference(node, source) else None

@@ -12,7 +12,6 @@ from mpcompat.adapter.inference import Inference, Value, is_small, known
 from mpcompat.adapter.registry import op_def
 from mpcompat.graph import arrays
 from mpcompat.graph.containers import POPS
-from mpcompat.graph.editor import attr_value
 from mpcompat.graph.frames import EXITS, Frame, Frames
 from mpcompat.graph.functions import function_references
 from mpcompat.graph.order import execution_order
@@ -29,10 +28,11 @@ PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 ASSUMED_LENGTH = 32
 
 _OPAQUE = Value(tf.resource, ())
+_HANDLE_OPS = ("TensorArray", "Stack", "TensorList", "EmptyTensorList")
 _SAME_VALUE = HANDLE_FORWARDERS | REFERENCE_FORWARDERS | {
     "ReadVariableOp", "RefMerge", "RefExit", "RefNextIteration", "PlaceholderWithDefault",
 }
-_ABOUT_SHAPE = {
+_ABOUT_SHAPE: Dict[str, Any] = {
     "Shape": list, "ShapeN": list, "VariableShape": list, "Rank": len,
     "Size": lambda shape: count_elements(shape),
 }
@@ -144,7 +144,7 @@ class Sizes:
             table, indices = inputs[0].shape or (), inputs[1].shape or ()
             return [Value(inputs[0].dtype, indices + table[1:])]
         definition = op_def(op)
-        if definition and not definition.output_arg or op.startswith(("TensorArray", "Stack")):
+        if definition and not definition.output_arg or op.startswith(_HANDLE_OPS):
             return []
         if definition and _OPAQUE not in inputs and not function_references(node.attr):
             try:
@@ -152,7 +152,7 @@ class Sizes:
             except ValueError:  # an assumed size does not fit here
                 self.guessed.add(node.name)
         types = node.get("Tout").list.type or node.get("T").list.type or [
-            (node.get("T").type or attr_value("float32").type)]
+            node.dtype() or "float32"]
         return [Value(tf.as_dtype(dtype), None) for dtype in types]
 
     def _array_op(self, node: Node, inputs: List[Value]) -> Sequence[Value]:

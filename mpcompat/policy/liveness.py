@@ -130,6 +130,8 @@ class Liveness:
             for root, _ in map(self._root, node.inputs)
         ):
             first += 1
+        if held.copy is not None and self._dtype == "float16":  # scaled first, in float32
+            self.spans.append(Span(held.tensor, 2 * size, first, first))
         if size and first <= last:
             self.spans.append(Span(held.tensor, size, first, last))
         frame = self._sizes.frames.of(held.tensor)

@@ -11,23 +11,28 @@ from mpcompat.graph import arrays
 from mpcompat.graph.containers import POPS
 from mpcompat.graph.view import GraphView, Node, node_of, reach
 
+
+def _ops(names: str) -> Set[str]:
+    return set(names.split())
+
+
 # Always float16.
-ALWAYS = set("""
+ALWAYS = _ops("""
     MatMul BatchMatMul BatchMatMulV2 Conv2D Conv2DBackpropFilter Conv2DBackpropInput BlockLSTM
     BlockLSTMGrad LSTMBlockCell LSTMBlockCellGrad GRUBlockCell GRUBlockCellGrad CudnnRNN CudnnRNNV2
-    CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3""".split())
+    CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3""")
 # Never float16, and neither is the arithmetic that follows them.
-NEVER = set("""
+NEVER = _ops("""
     Exp Expm1 L2Loss Log Log1p LogSoftmax Mean Pow SaveV2 Softmax SoftmaxCrossEntropyWithLogits
-    SparseSoftmaxCrossEntropyWithLogits Sum""".split())
+    SparseSoftmaxCrossEntropyWithLogits Sum""")
 # Arithmetic that is float16 between two ALWAYS ops.
-BETWEEN = set("""
+BETWEEN = _ops("""
     Add AddN AddV2 AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BiasAdd BiasAddGrad BiasAddV1 Elu
     EluGrad Erf Erfc FloorDiv FusedBatchNorm FusedBatchNormGrad FusedBatchNormV2
     FusedBatchNormGradV2 FusedBatchNormV3 FusedBatchNormGradV3 Inv LeakyRelu LeakyReluGrad Mul Prod
-    RealDiv Reciprocal Sigmoid SigmoidGrad Softplus SoftplusGrad Sqrt Sub Tanh TanhGrad""".split())
+    RealDiv Reciprocal Sigmoid SigmoidGrad Softplus SoftplusGrad Sqrt Sub Tanh TanhGrad""")
 # Ops that only move or select values, and are float16 next to any float16 node.
-ADJACENT = set("""
+ADJACENT = _ops("""
     Abs ArgMax ArgMin BatchToSpace BatchToSpaceND BroadcastTo Ceil CheckNumerics ClipByValue Concat
     ConcatV2 DepthToSpace DynamicPartition DynamicStitch Enter EnsureShape Equal Exit ExpandDims
     Fill Floor Gather GatherNd GatherV2 Greater GreaterEqual Identity IdentityN IsFinite IsInf IsNan
@@ -38,7 +43,7 @@ ADJACENT = set("""
     Sign Size Slice Snapshot SpaceToBatch SpaceToBatchND SpaceToDepth Split SplitV Squeeze
     StackPopV2 StackPushV2 StopGradient StridedSlice StridedSliceGrad Switch TensorArrayConcatV3
     TensorArrayGatherV3 TensorArrayReadV3 TensorArrayScatterV3 TensorArraySplitV3
-    TensorArrayWriteV3 Tile TopK TopKV2 Transpose Where ZerosLike""".split())
+    TensorArrayWriteV3 Tile TopK TopKV2 Transpose Where ZerosLike""")
 
 _VALUE_ATTRS = ("T", "dtype", "elem_type", "Tparams")
 
@@ -49,7 +54,7 @@ def value_attr(node: Node) -> Optional[str]:
 
 
 def _typed_ports(node: Node, key: str, side: str) -> List[int]:
-    definition, typed = op_def(node.op), []  # type: ignore
+    definition, typed = op_def(node.op), []
     for argument in getattr(definition, side, ()):
         count = node.get(argument.number_attr).i if argument.number_attr else 1
         typed += [argument.type_attr == key] * count

@@ -6,8 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 from google.protobuf import message, text_format
 
 from mpcompat.adapter import tf
-from mpcompat.adapter.model_formats import SavedModel, register_contrib_ops
-from mpcompat.adapter.registry import op_def
+from mpcompat.adapter.model_formats import SavedModel, register_contrib_ops, registered_ops
 from mpcompat.errors import UsageError
 
 GRAPH_DEF, META_GRAPH, SAVED_MODEL, CHECKPOINT = (
@@ -51,10 +50,11 @@ def require_ops(graph_def: Any, name: str) -> None:
     functions = graph_def.library.function
     nodes = itertools.chain(graph_def.node, *(function.node_def for function in functions))
     users = {node.op: node.name for node in nodes}
-    ops = sorted(set(users) - {function.signature.name for function in functions})
-    if any(op_def(op) is None for op in ops):
+    lacking = set(users) - {function.signature.name for function in functions} - registered_ops()
+    if lacking:
         register_contrib_ops()
-    unknown = ["%s (node %r)" % (op, users[op]) for op in ops if op_def(op) is None]
+        lacking -= registered_ops()
+    unknown = ["%s (node %r)" % (op, users[op]) for op in sorted(lacking)]
     if unknown:
         raise UsageError(
             "%s uses ops that TensorFlow %s lacks: %s. Use the TensorFlow that built it. For a "

@@ -23,7 +23,7 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
         if missing:
             yield Hit(
                 [key for key in missing if key in inspection.view.nodes],
-                "The checkpoint %s lacks %s, so restoring it fails." % (checkpoint, some(missing, 4)),
+                "The checkpoint %s lacks %s, so it cannot load." % (checkpoint, some(missing, 4)),
                 details={"missing": missing}, severity=ERROR)
             return
     added = [key for key in keys if _ADDED.search(key)]

@@ -3,7 +3,7 @@ import re
 from typing import Dict, Iterator, List, Optional, Tuple
 
 from mpcompat.adapter.registry import op_def
-from mpcompat.diagnostics.findings import ERROR, some
+from mpcompat.diagnostics.findings import ERROR, NOTE, some
 from mpcompat.diagnostics.inspection import Inspection
 from mpcompat.diagnostics.plans import Plan
 from mpcompat.diagnostics.rule import USE_MPCOMPAT, Hit, Rule
@@ -13,6 +13,7 @@ from mpcompat.graph.view import Node, node_of
 from mpcompat.policy.stock import ALWAYS, NEVER, value_attr
 
 _KINDS = {"TensorArrayV3": "TensorArray", "StackV2": "Stack"}
+_PRODUCER_1_15 = 134  # the last GraphDef version of the releases with this fault
 _ARRAY_OPS = ["StackPopV2", "StackPushV2"] + [
     "TensorArray%sV3" % verb for verb in ("Concat", "Gather", "Read", "Scatter", "Split", "Write")]
 
@@ -24,6 +25,24 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             for plan in inspection.plans if owner.name in plan.kept}
         if len({dtype for found in dtypes.values() for dtype in found}) > 1:
             yield _describe(inspection, owner, members, dtypes)
+        elif inspection.estimated_because and ["float16"] in dtypes.values():
+            yield from _at_risk(inspection, members, dtypes)
+
+
+def _at_risk(
+    inspection: Inspection, members: List[Node], dtypes: Dict[str, List[str]]
+) -> Iterator[Hit]:
+    """Later releases leave out of a gradient the idle float32 Sums that cause most conflicts."""
+    gradients = {node.name for node in members if is_gradient(node.name)}
+    trains = [plan.run.name for plan in inspection.plans if gradients & plan.kept]
+    others = [run for run in dtypes if run not in trains]
+    if trains and others and inspection.model.graph_def.versions.producer > _PRODUCER_1_15:
+        yield Hit(
+            [node.name for node in members],
+            "The array of %s is float16 in %s. Those releases build gradients with more "
+            "float32-only Sum ops than this graph has, which may keep it float32 in %s."
+            % (members[0].name, some(others), some(trains)),
+            _loop_of(inspection, members), severity=NOTE)
 
 
 def _stateful_groups(inspection: Inspection) -> Iterator[Tuple[Node, List[Node]]]:
@@ -81,6 +100,12 @@ def _cause(
     fetched = [node_of(fetch) for fetch in single.run.fetches if node_of(fetch) in half.half]
     if fetched:
         return fetched[0], "%s fetches %s, which keeps that float32" % (name, fetched[0])
+    # Otherwise an op on the way to a product is float32, because it shares a path with `cause`.
+    flow = inspection.flow(single)
+    around = list(flow.nearest([n for n in members if n in flow.ops], flow.after, flow.before))
+    for cause in (n for n in around if view.nodes[n].op in NEVER):
+        return cause, "in %s the float32-only %s %s reaches ops between it and the products" % (
+            name, view.nodes[cause].op, cause)
     return None, "the runs prune the graph differently"
 
 

@@ -16,7 +16,8 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             returns_value = node.op not in arrays.WRITES and node.op not in arrays.BULK_WRITES
             if fetch.endswith(":0") and node_of(fetch) in plan.half and returns_value:
                 yield Hit(
-                    [node.name], "%s is float32, but %s gets it as float16." % (fetch, plan.run.name),
+                    [node.name],
+                    "%s is float32, but %s gets it as float16." % (fetch, plan.run.name),
                     details={"run": plan.run.name})
 
 

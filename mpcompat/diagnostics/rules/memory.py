@@ -20,10 +20,10 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
     if not any(largest.values()):
         least = min(forecast.total(dtype, 1) for dtype in DTYPES)
         fixed = min(forecast.fixed(dtype) for dtype in DTYPES)
-        what = "The fixed part alone" if fixed > budget else "Even one example"
+        what, size = ("The fixed part alone", fixed) if fixed > budget else ("One example", least)
         yield Hit(
             [], "%s of %s needs %s, and the budget is %s, so a smaller batch will not help." % (
-                what, plan.run.name, readable(fixed if fixed > budget else least), readable(budget)),
+                what, plan.run.name, readable(size), readable(budget)),
             details=details, cures=fixed_part_cures(forecast))
         return
     fits = forecast.batch <= largest["float16"]
@@ -31,9 +31,9 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
         "%s in %s" % ("any" if batch == MAX_BATCH else batch or "none", dtype)
         for dtype, batch in largest.items())
     yield Hit(
-        [], "At batch %d, %s needs %s in float16, and the budget is %s. The largest batch that fits "
-        "is %s." % (forecast.batch, plan.run.name, readable(forecast.total("float16")),
-                    readable(budget), batches),
+        [], "At batch %d, %s needs %s in float16, and the budget is %s. The largest batch that "
+        "fits is %s." % (forecast.batch, plan.run.name, readable(forecast.total("float16")),
+                         readable(budget), batches),
         details=details, severity=NOTE if fits else ERROR, cures=[] if fits else [_SMALLER_BATCH])
 
 
@@ -47,5 +47,5 @@ RULE = Rule(
     would save the most.
     """,
     [_SMALLER_BATCH,
-     "If the fixed part is too large: fewer optimizer slots, an EMA on the CPU, or smaller weights."],
+     "If the fixed part is too large: fewer optimizer slots, an EMA on the CPU, smaller weights."],
     detect, reads_dtypes=False)

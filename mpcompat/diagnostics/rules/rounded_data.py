@@ -10,9 +10,11 @@ from mpcompat.graph.view import Node, node_of, reach
 from mpcompat.policy.stock import ADJACENT
 
 # Without the ops whose results are not their input's values.
-_MOVES = ADJACENT - set("""
-    Shape ShapeN Size Rank ZerosLike OnesLike OneHot ArgMax ArgMin Less LessEqual Greater
-    GreaterEqual Equal NotEqual IsFinite IsInf IsNan Where Sign""".split())
+_MOVES = ADJACENT - {
+    "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "OneHot", "ArgMax", "ArgMin",
+    "Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "IsFinite", "IsInf",
+    "IsNan", "Where", "Sign",
+}
 
 
 def detect(inspection: Inspection) -> Iterator[Hit]:

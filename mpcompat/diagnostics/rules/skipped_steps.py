@@ -5,7 +5,7 @@ from mpcompat.diagnostics.findings import WARNING, some
 from mpcompat.diagnostics.inspection import Inspection
 from mpcompat.diagnostics.rule import USE_MPCOMPAT, Hit, Rule
 from mpcompat.graph.view import Node, node_of
-from mpcompat.policy.memory import SHADOWS, resident
+from mpcompat.policy.memory import SHADOWS
 
 
 def detect(inspection: Inspection) -> Iterator[Hit]:
@@ -26,13 +26,14 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
                 "and checkpoint names fall behind the number of runs." % some(counters),
                 details={"run": plan.run.name})
         averages = [
-            name for name in resident(view, training)[SHADOWS]
+            name for name in inspection.forecast(plan).resident[SHADOWS]
             if any(node.name in plan.kept and not _is_gated(node, decided)
                    for node in training.writers[name])]
         if averages:
             yield Hit(
-                averages, "%s still moves on each step that the loss scale skips, and so counts "
-                "the same weights again." % some(averages, 1), details={"run": plan.run.name})
+                averages, "The EMA (%s) still moves on each step that the loss scale skips, and so "
+                "counts the same weights again." % some(averages, 1),
+                details={"run": plan.run.name})
 
 
 def _is_gated(update: Node, decided: Set[str]) -> bool:

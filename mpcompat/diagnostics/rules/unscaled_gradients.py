@@ -10,6 +10,7 @@ from mpcompat.graph.view import GraphView, node_of
 
 _SCALE = re.compile(r"loss_?scal", re.IGNORECASE)
 _SEED = re.compile(r"/grad_ys_\d+(/Const)?$")
+_OPTIMIZER_FILE = re.compile(r"(training|optimizer_v2|legacy)[/\\]optimizer(_v2)?\.py$")
 # A smaller factor on a loss is more likely the weight of one of its terms.
 _LEAST_SCALE = 128
 _SAME_FACTOR = ("Fill", "Identity", "Reshape", "Sum")
@@ -30,7 +31,8 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
         yield Hit(
             products, "The gradients of %s pass through %s (%s), but the loss is not scaled%s. "
             "Values under 3e-8 become 0." % (
-                plan.run.name, counted(len(products), "float16 product"), some(products, 1), shrunk),
+                plan.run.name, counted(len(products), "float16 product"), some(products, 1),
+                shrunk),
             details={"run": plan.run.name, "factor": factor})
 
 
@@ -54,7 +56,7 @@ def _scaled_by_wrapper(inspection: Inspection, products: List[str]) -> bool:
     """The wrapper scales only the gradients that its own compute_gradients makes."""
     files = [file for file, _ in inspection.model.stack(products[0])]
     return inspection.settings.wrapper_left_out and any(
-        re.search(r"(training|optimizer_v2|legacy)[/\\]optimizer(_v2)?\.py$", file) for file in files)
+        map(_OPTIMIZER_FILE.search, files))
 
 
 RULE = Rule(
@@ -63,7 +65,8 @@ RULE = Rule(
     Small gradients underflow in float16, and training slows or stops with no error. TensorFlow
     scales the loss only in the wrapped optimizer's `minimize` and `compute_gradients`: not in
     `tf.gradients`, and not when a `ConfigProto` turns the rewrite on. A loss counts as scaled if
-    its gradients use a node named like `loss_scale`, or start with a constant factor of 128 or more.
+    its gradients use a node named like `loss_scale`, or start with a constant factor of 128 or
+    more.
     """,
     [USE_MPCOMPAT,
      "Take the gradients from the optimizer that enable_mixed_precision_graph_rewrite returns."],
