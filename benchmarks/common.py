@@ -1,5 +1,4 @@
-"""What the benchmarks share. Import it first: it prepares TensorFlow."""
-import importlib.util
+"""What the benchmarks share."""
 import logging
 import os
 import platform
@@ -9,13 +8,9 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Sequence
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-if importlib.util.find_spec("tf_keras"):
-    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+import tensorflow.compat.v1 as tf
 
-import tensorflow.compat.v1 as tf  # noqa: E402
-
-from mpcompat.log import logger  # noqa: E402
+from mpcompat.log import logger
 
 tf.disable_v2_behavior()
 tf.logging.set_verbosity(tf.logging.ERROR)

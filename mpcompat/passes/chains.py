@@ -28,8 +28,8 @@ _INDIFFERENT = {"Shape", "ShapeN", "ReluGrad"}
 def narrow_chains(context: Context) -> None:
     view, editor = context.view, context.editor
     casts = [node for node in editor.open_nodes(["Cast"]) if _narrows(context, node)]
-    ends = [node_of(cast.inputs[0]) for cast in casts] + sorted(context.bulky & set(editor.open))
-    wanted = reach(ends, lambda name: map(node_of, _data(view.nodes[name])))
+    ends = [node_of(cast.inputs[0]) for cast in casts] + sorted(context.partial_sums & set(editor.open))
+    wanted = reach(ends, lambda name: map(node_of, _data(context, view.nodes[name])))
 
     todo = [name for name in editor.open if name in context.widened]
     while todo:
@@ -50,7 +50,10 @@ def _type_attr(node: Node) -> str:
     return "Tparams" if node.op == "GatherV2" else "T"
 
 
-def _data(node: Node) -> Tuple[str, ...]:
+def _data(context: Context, node: Node) -> Tuple[str, ...]:
+    """The inputs that become 16-bit with the node; none if it must stay float32."""
+    if node.name in context.partial_sums and node.op == "AddN":
+        return node.inputs
     if node.op == "Enter" and not node.get("is_constant").b:
         return ()
     return node.inputs[:1] if node.op == _ROUNDING else node.inputs[_EXACT.get(node.op, slice(0))]
@@ -65,8 +68,8 @@ def _narrows(context: Context, node: Node) -> bool:
 
 def _may_narrow(context: Context, node: Node, wanted: Set[str]) -> bool:
     return (
-        node.name in wanted and bool(_data(node))
-        and all(tensor in context.widened for tensor in _data(node))
+        node.name in wanted and bool(_data(context, node))
+        and all(tensor in context.widened for tensor in _data(context, node))
         and context.runs_in_16_bits(node, attr=_type_attr(node))
         and not context.options.keeping(without_suffixes(context.scope + node.name))
         and (node.op != _ROUNDING or _rounded_anyway(context, node))
@@ -83,7 +86,7 @@ def _rounded_anyway(context: Context, node: Node) -> bool:
         for user in users:
             if user.op in _INDIFFERENT:
                 continue
-            if tensor in _data(user) and user.op != _ROUNDING:
+            if tensor in _data(context, user) and user.op != _ROUNDING:
                 yield user.name
             else:
                 ends.append(user)
@@ -94,7 +97,7 @@ def _rounded_anyway(context: Context, node: Node) -> bool:
 
 def _narrow(context: Context, node: Node) -> None:
     editor, dtype = context.editor, context.target.dtype
-    data = _data(node)
+    data = _data(context, node)
     inputs = [context.widened[tensor] for tensor in data] + list(node.inputs[len(data):])
     if node.op == _ROUNDING:
         inputs[1] = editor.add_shared(node, "Cast", inputs[1], SrcT="float32", DstT=dtype)

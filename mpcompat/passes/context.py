@@ -23,8 +23,8 @@ class Context:
         self.device = ""
         # The float32 tensors that are a plain cast of a 16-bit one.
         self.widened: Dict[str, str] = {}
-        # Tensors that are worth holding in 16 bits although no product reads them.
-        self.bulky: Set[str] = set()
+        # The additions that join the parts of a split product, which would be rounded if whole.
+        self.partial_sums: Set[str] = set()
         # Products that sum over all iterations of a loop.
         self.deferred: Set[str] = set()
         self.decisions: Dict[str, Decision] = {}
@@ -36,9 +36,12 @@ class Context:
 
     def decide(self, node: Node) -> Decision:
         placed = node._replace(device=node.device or self.device)
+        hoisted = [
+            tensor for tensor in node.inputs
+            if self.target.weighs_cost and self.invariants.holds(tensor, node)]
+        in_loop = bool(self.editor.frames.of(node.name))
         return decide(
-            self.view, placed, self.scope + node.name, self.target, self.options,
-            lambda tensor: tensor != node.name and self.invariants.holds(tensor, node))
+            self.view, placed, self.scope + node.name, self.target, self.options, hoisted, in_loop)
 
     def worth_moving(self, product: Node, weights: Shape) -> bool:
         """Whether to batch a product of a loop over all iterations, given its weight's shape."""

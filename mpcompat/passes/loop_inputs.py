@@ -2,7 +2,6 @@
 
 In `concat([xs[t], h]) · W`, the rows of `W` that meet `xs[t]` multiply all of `xs` at once.
 """
-import functools
 import itertools
 from typing import Any, List, NamedTuple, Optional
 
@@ -69,10 +68,8 @@ def _hoist(context: Context, node: Node) -> None:
         shape = add("ConcatV2", leading, integers((outputs,)), integers(0), T="int32", N=2)
         results = add("Reshape", times_rows(flat, first, width, False), shape)
         inside = editor.bring(node, results, "float32", frame)
-        picked = editor.add(node, "GatherV2", inside, item.index, integers(0, True),
-                            Tparams="float32", Tindices="int32", Taxis="int32")
-        context.bulky.add(picked)
-        return picked
+        return editor.add(node, "GatherV2", inside, item.index, integers(0, True),
+                          Tparams="float32", Tindices="int32", Taxis="int32")
 
     addends, first = [], 0
     for item, run in itertools.groupby(zip(items, parts, widths), key=lambda entry: entry[0]):
@@ -89,7 +86,8 @@ def _hoist(context: Context, node: Node) -> None:
     # Waiting for the old inputs keeps the node's branch, its order and the array's own checks.
     concat = view.producer(node.inputs[0]) if len(parts) > 1 else node
     waits = [editor.anchor(node, tensor) for tensor in parts + [node.inputs[1]]]
-    total = functools.reduce(functools.partial(add, "Add"), addends)
+    total = add("AddN", *addends, N=len(addends))
+    context.partial_sums.add(total)
     editor.add(node, "Identity", total, after=waits + list(node.controls + concat.controls),
                name=node.name, T="float32")
 

@@ -40,13 +40,17 @@ def _defer(context: Context, variable: LoopVariable) -> None:
         return
 
     # The old variable stays, unused: nodes that are added later may still refer to it.
-    totals = [editor.loop_variable(
-        beside, initial, "float32", loop_cond, variable.enter.controls,
-        lambda total: _sum(
-            context, beside, [total] + [term.tensor for term in rest],
-            [name for term in own + rest for name in term.waits[0]]))]
-    # The lists begin when the sum does, so in the same branch and the same outer iteration.
-    start = [editor.anchor(beside, initial)] + list(variable.enter.controls)
+    from_zero = not rest and _is_zeros(view, initial)
+    # With nothing left to add up, a scalar goes round, only to keep what the sum waited for.
+    carried = editor.constant(beside, 0.0, "float32", editor.frames.of(initial))
+    waits = [name for term in own + rest for name in term.waits[0]]
+    # The new variables begin when the sum does, so in the same branch and the same outer iteration.
+    start = list(variable.enter.controls) + (
+        _triggers(context, initial) if from_zero else [editor.anchor(beside, initial)])
+    remainder = editor.loop_variable(
+        beside, carried if from_zero else initial, "float32", loop_cond, start,
+        lambda total: _sum(context, beside, [total] + [term.tensor for term in rest], waits))
+    totals = [] if from_zero else [remainder]
     for term in products:
         product = view.producer(term.tensor)
         operands = [
@@ -61,7 +65,16 @@ def _defer(context: Context, variable: LoopVariable) -> None:
         product = view.producer(term.tensor)
         ready = [editor.anchor(product, tensor) for tensor in product.inputs]
         editor.redirect_controls(product.name, ready + list(product.controls))
-    editor.add(beside, "Identity", _sum(context, beside, totals), name=beside.name, T="float32")
+    total = _sum(context, beside, totals)
+    editor.add(beside, "Identity", total, after=[remainder], name=beside.name, T="float32")
+
+
+def _triggers(context: Context, zeros: str) -> List[str]:
+    """What a tensor of zeros waits for. Waiting for the same spares filling it."""
+    node = context.view.producer(zeros)
+    if node.op == "Switch":
+        return [context.editor.anchor(node, zeros)]
+    return [context.editor.anchor(node, tensor) for tensor in node.inputs] + list(node.controls)
 
 
 def _sum(context: Context, beside: Node, addends: List[str], waits: Sequence[str] = ()) -> str:
@@ -101,7 +114,7 @@ def _addends(view: GraphView, end: Node) -> List[_Term]:
 
 
 def _is_zeros(view: GraphView, tensor: str) -> bool:
-    node = view.producer(view.origin(tensor))
+    node = view.producer(view.origin(tensor, ("Identity", "Switch")))
     if node.op == "ZerosLike":
         return True
     value = view.constant(node.inputs[1] if node.op == "Fill" else node.name)

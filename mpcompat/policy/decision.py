@@ -1,6 +1,6 @@
 """Which dtype each product gets, and why."""
 import collections
-from typing import Callable, Iterable, NamedTuple
+from typing import Container, Iterable, NamedTuple
 
 from mpcompat.adapter.registry import has_kernel
 from mpcompat.graph.editor import without_suffixes
@@ -29,9 +29,9 @@ def is_candidate(node: Node) -> bool:
 
 def decide(
     view: GraphView, node: Node, name: str, target: Target, options: Options,
-    converted_once: Callable[[str], bool],
+    hoisted: Container[str] = (), in_loop: bool = False,
 ) -> Decision:
-    """`converted_once` tells the tensors whose conversion is not paid on every call."""
+    """`hoisted` are the operands whose conversion can leave the loop."""
     name = without_suffixes(name)
 
     def stays(reason: str) -> Decision:
@@ -51,11 +51,9 @@ def decide(
         return stays("it is pinned to the CPU")
     if not has_kernel(node.op, device, target.dtype, type_attrs(node)[0]):
         return stays("the %s has no %s kernel for %s" % (device, target.dtype, node.op))
-    if target.weighs_cost:
-        operands = [node.inputs[product.first.position], node.inputs[product.second.position]]
-        converted = [tensor for tensor in [node.name] + operands if not converted_once(tensor)]
-        if not cost.gains(view, node, product, converted, target.device_type, target.dtype):
-            return stays("it is too small to gain from %s" % target.dtype)
+    if target.weighs_cost and not cost.gains(
+            view, node, product, hoisted, in_loop, target.device_type, target.dtype):
+        return stays("it is too small to gain from %s" % target.dtype)
     return Decision(name, node.op, target.dtype, target.reason)
 
 

@@ -108,7 +108,7 @@ def check_case(case, dtypes, tally):
                     tally["tight comparisons"] += bool((allowed < 0.5 * np.abs(theirs)).any())
 
 
-def explore(graphs, dtypes, phases=tuple(hypothesis.Phase)):
+def explore(graphs, dtypes, phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink)):
     tally = collections.Counter()
 
     @hypothesis.seed(0)

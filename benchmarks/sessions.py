@@ -1,0 +1,34 @@
+"""Sessions that run a graph as someone else, or some other device, would."""
+from typing import Any
+
+from benchmarks.common import tf
+from mpcompat.adapter.grappler import stock_rewrite
+from mpcompat.passes.pipeline import Rewriter
+from mpcompat.policy.options import Options
+from mpcompat.policy.target import Target
+
+
+def stock_bfloat16(graph: Any) -> Any:
+    config = tf.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.auto_mixed_precision_onednn_bfloat16 = options.ON
+    return tf.Session(graph=graph, config=config)
+
+
+def _session(graph_def: Any) -> Any:
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return tf.Session(graph=graph)
+
+
+def rewritten_for(target: Target, graph: Any) -> Any:
+    rewriter = Rewriter(graph, target, Options(), feeds_twins=True)
+    return _session(rewriter.graph_def(rewriter.catch_up()))
+
+
+def stock_v100_plan(graph: Any, preserve: Any) -> Any:
+    """Runs on the CPU what TensorFlow's float16 rewrite would run on a V100."""
+    plan = stock_rewrite(graph.as_graph_def(), preserve)
+    for node in plan.node:
+        node.device = ""
+    return _session(plan)
