@@ -23,7 +23,8 @@ def registered_ops() -> Set[str]:
 def register_contrib_ops() -> None:
     """Takes seconds, so call it only for a graph that has an unknown op."""
     if VERSION < (2, 0):
-        importlib.import_module("tensorflow.contrib")
+        # On 1.15 the module is a lazy stand-in until something is asked of it.
+        hasattr(importlib.import_module("tensorflow.contrib"), "rnn")
         op_def.cache_clear()
 
 

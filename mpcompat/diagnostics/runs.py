@@ -186,6 +186,7 @@ def _results(model: Model) -> List[str]:
         return any("loss_scale" in _read_variable(model, t) for t in view.nodes[name].inputs)
 
     starts = products + [name for name, node in view.nodes.items() if is_input(node)]
+    starts = starts or [name for name, node in view.nodes.items() if node.op == "Const"]
     forward = reach((name for name in starts if name not in excluded), onward)
     # An input that only the update uses, such as a learning rate, is no result.
     ends = [name for name in _ends(model, forward) if not is_input(view.nodes[name])]

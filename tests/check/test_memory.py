@@ -31,7 +31,7 @@ def convnet():
         h = tf.layers.conv2d(h, 16, 3, padding="same", activation=tf.nn.relu)
         h = tf.layers.conv2d(h, 16, 3, padding="same", activation=tf.nn.relu)
         h = tf.layers.max_pooling2d(h, 2, 2)
-    return _train(tf.reduce_mean(tf.layers.dense(tf.layers.flatten(h), 8))), {x: (128, 32, 32, 8)}
+    return _train(tf.reduce_mean(tf.layers.dense(tf.layers.flatten(h), 8))), {x: (2048, 32, 32, 8)}
 
 
 def lstm():
@@ -75,7 +75,7 @@ def memory_finding(graph, step, **options):
     return finding
 
 
-@pytest.mark.parametrize("model", [perceptron, lstm, attention])
+@pytest.mark.parametrize("model", [perceptron, convnet, lstm, attention])
 def test_the_forecast_is_within_a_fifth_of_the_measured_peak(graph, model):
     step, shapes = model()
     predicted = forecast(graph, step, shapes=shapes)[0]["float32"]["peak"]
