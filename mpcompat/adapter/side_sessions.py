@@ -1,0 +1,67 @@
+"""Sessions that work beside a user's own, and that no block, watcher or log line knows of."""
+import contextlib
+from typing import Any, Callable, Iterator, List, Sequence, Tuple
+
+from mpcompat.adapter import sessions, tf
+from mpcompat.adapter.sessions import Driven, Request
+
+
+def local_config(session: Any) -> Any:
+    """A Session's config, for one that runs in this process alone."""
+    config = sessions.without_stock_rewrite(session._config or tf.ConfigProto())
+    config.ClearField("cluster_def")
+    config.ClearField("device_filters")
+    config.allow_soft_placement, config.log_device_placement = True, False
+    return config
+
+
+def side_session(graph: Any, runs_on: Any, config: Any) -> Any:
+    session = tf.Session.__new__(tf.Session)
+    sessions.open_session(session, "", graph, runs_on, config)
+    return session
+
+
+class _Recorded(Exception):
+    """Ends a run at the point where it would execute."""
+
+
+def _record(options: Any, feeds: Any, fetches: Any, targets: Any, metadata: Any) -> None:
+    raise _Recorded(sessions._request(feeds, fetches, targets), list(feeds.values()))
+
+
+def parse_run(session: Any, fetches: Any, feed_dict: Any) -> Tuple[Request, List[Any]]:
+    """What `session.run` would make of its arguments. Runs nothing."""
+    with contextlib.closing(side_session(session.graph, tf.Graph(), local_config(session))) as side:
+        side._call_tf_sessionrun = _record
+        try:
+            side.run(fetches, feed_dict)
+        except _Recorded as recorded:
+            return recorded.args[0], recorded.args[1]
+    return Request(), []
+
+
+# Makes the run, and returns the values of the extra tensors that it is given.
+Proceed = Callable[[Sequence[str]], List[Any]]
+
+
+@contextlib.contextmanager
+def around_runs(wrapper: Callable[[Any, Request, List[Any], Proceed], None]) -> Iterator[None]:
+    """Hands each `run` of a driven Session to `wrapper`, which must proceed exactly once."""
+    before = Driven._call_tf_sessionrun
+
+    def call(session: Any, options: Any, feeds: Any, fetches: Any, targets: Any, meta: Any) -> Any:
+        results: List[Any] = []
+
+        def proceed(extra: Sequence[str]) -> List[Any]:
+            more = sessions.handles_in(session.graph, Request(fetches=tuple(extra))).fetches
+            results.extend(before(session, options, feeds, list(fetches) + more, targets, meta))
+            return results[len(fetches):]
+
+        wrapper(session, sessions._request(feeds, fetches, targets), list(feeds.values()), proceed)
+        return results[:len(fetches)]
+
+    Driven._call_tf_sessionrun = call  # type: ignore
+    try:
+        yield
+    finally:
+        Driven._call_tf_sessionrun = before  # type: ignore

@@ -1,0 +1,119 @@
+"""`mpcompat run --compare`: compares each fetch set of a script when it first runs."""
+import contextlib
+import sys
+import threading
+import weakref
+from typing import Any, Iterator, List, Optional, Sequence, Set
+
+from mpcompat.adapter import tf
+from mpcompat.adapter.sessions import Request
+from mpcompat.adapter.side_sessions import Proceed, around_runs
+from mpcompat.diagnostics.compare import case_of, read_weights, target_for, with_session_options
+from mpcompat.diagnostics.comparison.outcome import TOLERANCES, Comparison, carry_out
+from mpcompat.diagnostics.comparison.replica import Replica, full_name
+from mpcompat.diagnostics.findings import counted, some, tally
+from mpcompat.diagnostics.live_check import _ops_behind
+from mpcompat.errors import UsageError
+from mpcompat.policy.options import Options, Patterns
+from mpcompat.policy.products import ALL_PRODUCTS
+from mpcompat.runtime.block import watch_runs
+
+# Training, evaluation, and each with summaries.
+MAX_COMPARISONS = 4
+
+_CALLS = {"While", "StatelessWhile", "If", "StatelessIf", "PartitionedCall",
+          "StatefulPartitionedCall"}
+
+
+class _Comparer:
+    def __init__(self, options: Options) -> None:
+        self.reports: List[Comparison] = []
+        self._options = options
+        self._attempts = 0
+        self._seen: Any = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def around(self, session: Any, request: Request, values: List[Any], proceed: Proceed) -> None:
+        replica = self._replica(session, request)
+        weights = self._weights(session, replica) if replica else None
+        drawn = None
+        if replica and weights is not None:
+            # The script's own run hands over its batch, so that no iterator loses one.
+            drawn = proceed(list(map(full_name, replica.drawn))) if replica.drawn else None
+            self._compare(session, request, replica, weights, values, drawn or [])
+        if drawn is None:
+            proceed(())
+
+    def before(self, session: Any, request: Request, values: Sequence[Any]) -> None:
+        """Catches the callables that Keras uses, whose fetches are fixed."""
+        replica = self._replica(session, request)
+        if replica and replica.drawn:
+            _say("skipped a callable that reads %s. Call mpcompat.compare on its fetches."
+                 % some(replica.drawn))
+        elif replica:
+            weights = self._weights(session, replica)
+            if weights is not None:
+                self._compare(session, request, replica, weights, values, [])
+
+    def _replica(self, session: Any, request: Request) -> Optional[Replica]:
+        """None unless this is a run to compare."""
+        with self._lock:
+            seen: Set[Request] = self._seen.setdefault(session, set())
+            if self._attempts == MAX_COMPARISONS or request in seen:
+                return None
+            seen.add(request)
+            ops = _ops_behind(session.graph, request.fetches + request.targets, set(request.feeds))
+            if not ops & (ALL_PRODUCTS | _CALLS):
+                return None
+            try:
+                replica = Replica(session.graph, request)
+            except UsageError as error:  # the script goes on, compared or not
+                self._attempts += 1
+                _say("skipped a run. %s" % error)
+                return None
+            if not replica.compared or not replica.multiplies:
+                return None
+            self._attempts += 1
+            drawn = tuple(map(full_name, replica.drawn))
+            seen.add(request._replace(fetches=request.fetches + drawn))
+            return replica
+
+    def _weights(self, session: Any, replica: Replica) -> Any:
+        try:
+            return read_weights(session, replica)
+        except UsageError as error:
+            _say("skipped a run. %s" % error)
+            return None
+
+    def _compare(
+        self, session: Any, request: Request, replica: Replica, weights: Any,
+        values: Sequence[Any], drawn: List[Any],
+    ) -> None:
+        options = with_session_options(session, self._options)
+        title = "mpcompat compare: " + some(request.targets + request.fetches)
+        try:
+            target = target_for(session, options)
+            report = carry_out(
+                title, session.graph, case_of(session, replica, weights, request, values, drawn),
+                target, options.keep_float32, TOLERANCES[target.dtype], timed=True)
+        except (UsageError, tf.errors.ResourceExhaustedError) as error:
+            _say("skipped a run. %s" % error)
+        else:
+            self.reports.append(report)
+            print(report, end="\n\n", file=sys.stderr)
+
+
+def _say(message: str) -> None:
+    print("mpcompat compare: " + message, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def comparing_runs(dtype: Any = "auto", keep_float32: Patterns = ()) -> Iterator[List[Comparison]]:
+    """Prints reports to stderr as they arise, and collects them. Use inside mixed_precision."""
+    comparer = _Comparer(Options.parse(dtype, keep_float32))
+    try:
+        with around_runs(comparer.around), watch_runs(comparer.before):
+            yield comparer.reports
+    finally:
+        findings = [finding for report in comparer.reports for finding in report.findings]
+        _say("%s in %s." % (tally(findings), counted(len(comparer.reports), "run")))
