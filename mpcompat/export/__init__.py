@@ -1,0 +1,1 @@
+"""Writes converted models, which run on plain TensorFlow."""

@@ -1,0 +1,207 @@
+"""`convert`: what the converted model computes and keeps."""
+import json
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mpcompat
+from examples.mac import data, loops
+from examples.mac.model import Config, build
+from mpcompat.errors import UsageError
+from mpcompat.export.convert import convert
+from tests.catalogue import BATCH, MODELS, Built, dense
+from tests.support import TOLERANCE, control_flow, error, python, script, traced, weight
+
+PLAIN = """
+    import json, sys
+    sys.modules["mpcompat"] = None
+    import numpy as np
+    import tensorflow.compat.v1 as tf
+    with tf.Graph().as_default(), tf.Session() as sess, open(sys.argv[1], "rb") as file:
+        tf.import_graph_def(tf.GraphDef.FromString(file.read()), name="")
+        metadata, options = tf.RunMetadata(), tf.RunOptions(output_partition_graphs=True)
+        logits = sess.run("logits:0", dict(np.load(sys.argv[2])), options, metadata)
+    nodes = [node for part in metadata.partition_graphs for node in part.node]
+    products = [node for node in nodes if "MatMul" in node.op or "Conv" in node.op]
+    types = {tf.as_dtype(node.attr["T"].type).name for node in products}
+    print(json.dumps([logits.tolist(), sorted(types)]))
+"""
+
+
+def contents(path):
+    files = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+    return {str(file.relative_to(path)): file.read_bytes() for file in files}
+
+
+def size(path):
+    return sum(map(len, contents(path).values()))
+
+
+def save(sess, folder):
+    tf.train.Saver().save(sess, str(folder / "model.ckpt"), 7)
+    return folder
+
+
+def run_frozen(path, fetch, feed):
+    with tf.Graph().as_default(), tf.Session() as sess:
+        tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
+        return traced(sess, fetch, feed)
+
+
+def test_the_mac_example_s_averages_without_mpcompat(tmp_path):
+    config = Config(dim=256, steps=1, grid=3, learning_rate=1e-3, ema_decay=0.7)
+    model = build(config, training=True)
+    dataset = data.Dataset(data.generate(4, 3, 0, False), config.grid, config.channels)
+    feed = loops.feed(model, dataset.batch(range(4)))
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        for _ in range(3):
+            sess.run(model.train_op, feed)
+        latest = sess.run(model.logits, feed)
+        with mpcompat.ema_weights(sess):
+            want = sess.run(model.logits, feed)
+        source = save(sess, tmp_path / "trained")
+    assert error(latest, want) > 0.1
+
+    half, full = tmp_path / "half.pb", tmp_path / "full.pb"
+    done = python("-m", "mpcompat", "convert", source, half, "--dtype", "float16", "--ema",
+                  "--half-weights", "--outputs", "logits,predictions:0")
+    assert done.returncode == 0, done.stderr
+    convert(source, full, dtype="float16", ema=True, outputs=["logits", "predictions"])
+    assert 0.5 < size(half) / size(full) < 0.55
+
+    inputs = (model.features, model.words, model.lengths)
+    np.savez(str(tmp_path / "feed.npz"), **{tensor.name: feed[tensor] for tensor in inputs})
+    done = python(script(tmp_path, PLAIN), half, tmp_path / "feed.npz")
+    assert done.returncode == 0, done.stderr
+    logits, dtypes = json.loads(done.stdout)
+    assert dtypes == ["float16"] and error(np.float32(logits), want) < TOLERANCE["float16"]
+    assert np.array_equal(np.argmax(logits, 1), want.argmax(1))
+
+    convert(half, tmp_path / "again.pb", dtype="float16", ema=True, half_weights=True)
+    assert contents(tmp_path / "again.pb") == contents(half)
+
+
+def test_a_saved_model_keeps_signatures_tables_assets_and_collections(tmp_path, dtype):
+    vocabulary = script(tmp_path, "cat\ndog\n", "words.txt")
+    words = tf.placeholder(tf.string, [None], "words")
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1), 2)
+    embedded = tf.nn.embedding_lookup(weight("table", 3, 64), table.lookup(words))
+    parts = tf.get_variable("parts", [64, 64], partitioner=tf.fixed_size_partitioner(2))
+    with tf.variable_scope("resource", use_resource=True):
+        y = dense(tf.matmul(embedded, parts), "last", 64)
+    tf.add_to_collection("mine", y)
+    source, out = tmp_path / "source", tmp_path / "out"
+    with tf.Session() as sess:
+        sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
+        want = sess.run(y, {words: ["dog", "eel"]})
+        tf.saved_model.simple_save(
+            sess, str(source), {"words": words}, {"y": y}, tf.tables_initializer())
+    vocabulary.unlink()
+    before = contents(source)
+    convert(source, out, dtype=dtype, half_weights=True)
+    assert contents(source) == before
+    assert size(out / "variables") < 0.55 * size(source / "variables")
+
+    with tf.Session(graph=tf.Graph()) as sess:
+        original = tf.saved_model.load(sess, ["serve"], str(source))
+    with tf.Session(graph=tf.Graph()) as sess:
+        meta = tf.saved_model.load(sess, ["serve"], str(out))
+        got, products = traced(sess, tf.get_collection("mine")[0], {"words:0": ["dog", "eel"]})
+    assert products == [dtype] * 2 and error(got, want) < TOLERANCE[dtype]
+    assert meta.signature_def == original.signature_def
+    assert meta.collection_def == original.collection_def
+
+    convert(out, tmp_path / "again", dtype=dtype, half_weights=True)
+    assert contents(tmp_path / "again") == contents(out)
+    with pytest.raises(UsageError, match="asset files"):
+        convert(source, tmp_path / "frozen.pb", dtype=dtype)
+
+
+def test_a_checkpoint_takes_its_averages_and_goes_on_training(tmp_path):
+    built = Built(MODELS["scan_with_shared_weights"])
+    tf.train.ExponentialMovingAverage(0.9).apply(tf.trainable_variables())
+    feed = {"x:0": BATCH}
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        want = sess.run(built.output, feed)  # the averages begin at the first weights
+        sess.run(tf.assign(tf.trainable_variables()[0], tf.eye(8)))
+        source, out = save(sess, tmp_path / "source"), tmp_path / "out"
+    convert(source, out, dtype="float16", ema=True, half_weights=True)
+    convert(out, tmp_path / "again", dtype="float16", ema=True, half_weights=True)
+    assert contents(tmp_path / "again") == contents(out)
+
+    prefix = tf.train.latest_checkpoint(str(out))
+    assert tf.train.list_variables(prefix) == tf.train.list_variables(str(source))
+    with tf.Session(graph=tf.Graph()) as sess:
+        saver = tf.train.import_meta_graph(prefix + ".meta")
+        saver.restore(sess, prefix)
+        got, products = traced(sess, built.output.name, feed)
+        assert set(products) == {"float16"} and error(got, want) < TOLERANCE["float16"]
+        loss = sess.run(built.loss.name, feed)
+        sess.run(built.train.name, feed)
+        saver.restore(sess, saver.save(sess, str(tmp_path / "later"), write_meta_graph=False))
+        assert sess.run(built.loss.name, feed) < loss
+
+
+@pytest.mark.parametrize("name, version, resource, dtype", [
+    ("embedding", 1, True, "bfloat16"), ("function_call", 1, False, "float16"),
+    ("stacked_lstm", 1, False, "bfloat16"), ("nested_loops", 1, True, "float16"),
+    ("cond_in_loop", 2, True, "float16")])
+def test_freezing(tmp_path, name, version, resource, dtype):
+    with control_flow(version):
+        built = Built(MODELS[name], resource)
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        want = sess.run(built.output, built.feed)
+        source, out = save(sess, tmp_path / "source"), tmp_path / "frozen.pb"
+    convert(source, out, dtype=dtype, half_weights=True, outputs=[built.output.name])
+    got, products = run_frozen(out, built.output.name, {"x:0": BATCH})
+    assert set(products) == {dtype} and error(got, want) < TOLERANCE[dtype]
+
+
+def test_weights_that_16_bits_would_spoil_stay_float32(tmp_path, graph):
+    x = tf.placeholder(tf.float32, [None, 8], "x")
+    columns = {"plain": 1, "huge": 1e6, "tiny": np.float32([1e-9] + [1] * 4), "kept": 1}
+    matrices = {name: BATCH[0].T * scale for name, scale in columns.items()}
+    for name, matrix in matrices.items():
+        tf.matmul(x, tf.constant(matrix, name=name + "_weights"), name=name)
+    source, out = tmp_path / "source.pbtxt", tmp_path / "out.pb"
+    source.write_text(str(graph.as_graph_def()))
+    convert(source, out, dtype="float16", half_weights=True, keep_float32="kept")
+    nodes = tf.GraphDef.FromString(out.read_bytes()).node
+    assert [n.name for n in nodes if n.name.endswith("_weights") and n.op != "Const"] == [
+        "plain_weights"]
+    got, products = run_frozen(out, [name + ":0" for name in matrices], {"x:0": BATCH[1]})
+    assert sorted(products) == ["float16"] * 3 + ["float32"]
+    for value, matrix in zip(got, matrices.values()):
+        assert error(value[:, 0], BATCH[1].dot(matrix)[:, 0]) < TOLERANCE["float16"]
+
+
+def test_bad_input_names_its_repair_and_writes_nothing(tmp_path):
+    built = Built(MODELS["embedding"])
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        source = save(sess, tmp_path / "source")
+    convert(source, tmp_path / "done", dtype="float16")
+    (tmp_path / "done" / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for message, model, out, options in [
+        ("float16 or bfloat16", source, "out", {"dtype": "auto"}),
+        ("would change the input", source, "source", {}),
+        ("would change the input", source, ".", {}),
+        ("did not write", source, "done", {}),
+        ("is a file", source, "done/notes.txt", {}),
+        ("already converted to float16", tmp_path / "done", "out", {"dtype": "bfloat16"}),
+        ("has a moving average", source, "out", {"ema": True}),
+        ("matches no node", source, "out", {"keep_float32": "typo"}),
+        ("end the output's name in .pb", source, "out", {"outputs": ["x"]}),
+        ("--outputs", source, "out.pb", {}),
+        ("nearest names.*'model/output'", source, "out.pb", {"outputs": ["model/outptu"]}),
+        ("changes the variable", source, "out.pb", {"outputs": [built.train.name]}),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            convert(model, tmp_path / out, **{"dtype": "float16", **options})
+    assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 2
