@@ -20,7 +20,7 @@ def partitioned(x):
 
 
 def batch_norm(x):
-    hidden, options = dense(rows(x), "a"), dict(momentum=0.5, name="norm")
+    hidden, options = dense(rows(x), "a"), {"momentum": 0.5, "name": "norm"}
     tf.layers.batch_normalization(hidden, training=True, **options)
     return dense(tf.layers.batch_normalization(hidden, reuse=True, **options), "b")
 

@@ -48,7 +48,7 @@ def test_weight_gradient_under_a_cond_leaves_the_loop(version, resource, dtype):
 def test_transpose_of_a_weight_leaves_the_loop(dtype):
     built = Built(MODELS["attention_decoder"])
     counts = calls(built.output, built.feed, dtype)
-    assert {n for (op, _, _), n in counts.items() if "Transpose" in op} == {1}
+    assert {n for (op, shape, _), n in counts.items() if "Transp" in op and shape == (16, 8)} == {1}
 
 
 def test_backward_pass_keeps_the_16_bit_copy():

@@ -18,7 +18,7 @@ def op_def(op: str) -> Optional[Any]:
     graph = _empty_graph()
     try:
         return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op)
-    except (tf.errors.NotFoundError, ValueError):
+    except (tf.errors.NotFoundError, ValueError, RuntimeError):  # it differs by version
         return None
 
 

@@ -189,7 +189,7 @@ def _driven_class(cls: Any) -> Any:
 def attach_driver(session: Any, driver: Any) -> None:
     session._mpcompat_driver = driver
     if not isinstance(session, Driven):
-        session.__class__ = _driven_class(type(session))
+        session.__class__ = _driven_class(session.__class__)
 
 
 def driver_of(session: Any) -> Any:

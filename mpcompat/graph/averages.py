@@ -19,7 +19,7 @@ def find_averages(view: GraphView) -> Dict[str, str]:
     found: Dict[str, List[str]] = collections.defaultdict(list)
     for update in view.nodes.values():
         if update.op in _SUBTRACTIONS:
-            for variable in _averaged_by(view, update):
+            for variable in averaged_by(view, update):
                 found[variable].append(_debiased(view, update))
     for variable, averages in found.items():
         if len(set(averages)) > 1:
@@ -34,7 +34,7 @@ def _read_from(view: GraphView, tensor: str) -> Optional[str]:
     return node.name if node.op in VARIABLES else None
 
 
-def _averaged_by(view: GraphView, update: Node) -> Iterator[str]:
+def averaged_by(view: GraphView, update: Node) -> Iterator[str]:
     average, delta = _read_from(view, update.inputs[0]), view.producer(update.inputs[1])
     for factor in map(view.producer, delta.inputs if delta.op == "Mul" else ()):
         if factor.op == "Sub":

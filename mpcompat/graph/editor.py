@@ -18,6 +18,10 @@ def without_suffixes(text: str) -> str:
     return _SUFFIX.sub("", text)
 
 
+def is_added(node: Node) -> bool:
+    return bool(_SUFFIX.search(node.name))
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def attr_value(value: Any) -> Any:
     """An AttrValue. A str names a dtype, and a tuple is a list of ints or of dtypes."""

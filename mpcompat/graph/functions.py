@@ -9,7 +9,7 @@ WHILES = ("While", "StatelessWhile")
 IFS = ("If", "StatelessIf")
 # Ops whose functions run as part of the model, unlike those of an input pipeline.
 _CALLERS = WHILES + IFS + ("Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
-ARGUMENT = "_Arg"
+ARGUMENT, RESULT = "_Arg", "_Retval"
 
 
 class Body(NamedTuple):
@@ -19,6 +19,14 @@ class Body(NamedTuple):
     arguments: List[str]
     results: List[str]
     effects: List[str]  # nodes that run even when no result needs them
+
+    def add_result_nodes(self) -> List[str]:
+        """Shows the caller's needs as edges: a node for each result, then one for the effects."""
+        nodes = [Node("<result %d>" % k, RESULT, (t,)) for k, t in enumerate(self.results)]
+        nodes.append(Node("<effects>", RESULT, controls=tuple(self.effects)))
+        for node in nodes:
+            self.view.put(node)
+        return [node.name for node in nodes]
 
 
 class Library:
@@ -91,7 +99,7 @@ class Library:
         function.signature.name = variant
         del function.node_def[:]
         for node in view.nodes.values():
-            if node.op != ARGUMENT:
+            if node.op not in (ARGUMENT, RESULT):
                 node._replace(inputs=tuple(map(nested, node.inputs))).write(function.node_def)
         for arg, tensor in zip(function.signature.output_arg, body.results):
             function.ret[arg.name] = nested(tensor)
@@ -113,7 +121,7 @@ class Library:
 
 def function_references(attr: Any) -> List[Any]:
     """The NameAttrLists among a node's attributes."""
-    references = []
+    references: List[Any] = []
     for key in sorted(attr):
         value = attr[key]
         references += [value.func] if value.HasField("func") else value.list.func

@@ -56,7 +56,7 @@ def writers(view: GraphView, variable: Node, library: Optional[Library] = None) 
     if variable.op not in REFERENCE_VARIABLES:
         return [
             node for node in users
-            if node.op not in RESOURCE_READS
+            if node.op not in RESOURCE_READS and _may_write(node)
             and not (library and _callees_only_read(view, node, variable, library))
         ]
     return [
@@ -65,6 +65,12 @@ def writers(view: GraphView, variable: Node, library: Optional[Library] = None) 
             takes_reference(node, tensor) and variable_behind(view, tensor) == variable.name
             for tensor in node.inputs)
     ]
+
+
+def _may_write(node: Node) -> bool:
+    definition = op_def(node.op)
+    # A backward loop gets its handles from a stack, and only reads them.
+    return definition is None or (definition.is_stateful and node.op != "StackPushV2")
 
 
 def _callees_only_read(view: GraphView, caller: Node, variable: Node, library: Library) -> bool:

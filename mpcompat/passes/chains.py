@@ -5,7 +5,7 @@ twin, which `Context.widened` gives.
 """
 from typing import Dict, Iterator, List, Set, Tuple
 
-from mpcompat.graph.editor import without_suffixes
+from mpcompat.graph.editor import is_added, without_suffixes
 from mpcompat.graph.view import Node, node_of, reach
 from mpcompat.passes.context import Context
 
@@ -54,7 +54,8 @@ def _data(context: Context, node: Node) -> Tuple[str, ...]:
     """The inputs that become 16-bit with the node; none if it must stay float32."""
     if node.name in context.partial_sums and node.op == "AddN":
         return node.inputs
-    if node.op == "Enter" and not node.get("is_constant").b:
+    # A user's Enter may have float32 consumers, which would then cast on every iteration.
+    if node.op == "Enter" and not (node.get("is_constant").b and is_added(node)):
         return ()
     return node.inputs[:1] if node.op == _ROUNDING else node.inputs[_EXACT.get(node.op, slice(0))]
 
@@ -63,7 +64,7 @@ def _narrows(context: Context, node: Node) -> bool:
     """Whether this is a cast that the rewrite put before a product."""
     return (
         node.op == "Cast" and node.dtype("DstT") == context.target.dtype
-        and not node.controls and without_suffixes(node.name) != node.name)
+        and not node.controls and is_added(node))
 
 
 def _may_narrow(context: Context, node: Node, wanted: Set[str]) -> bool:

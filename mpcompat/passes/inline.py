@@ -7,7 +7,7 @@ from typing import Dict, List, Sequence
 from mpcompat.adapter import tf
 from mpcompat.graph.editor import Editor, with_attrs
 from mpcompat.graph.frames import ENTERS, Loop
-from mpcompat.graph.functions import ARGUMENT, IFS, WHILES, Body, Library
+from mpcompat.graph.functions import ARGUMENT, IFS, RESULT, WHILES, Body, Library
 from mpcompat.graph.variables import RESOURCE_READS
 from mpcompat.graph.view import Node, node_of, output
 from mpcompat.policy.products import ALL_PRODUCTS
@@ -40,10 +40,9 @@ def _qualifies(node: Node, library: Library) -> bool:
 def _flat_body(library: Library, node: Node, key: str) -> Body:
     """A function of `node`, with its own loops and conds inlined."""
     body = library.body(node.attr[key].func.name)
+    *holders, effects = body.add_result_nodes()
     editor = Editor(body.view)
     editor.open = dict.fromkeys(body.view.nodes)
-    holders = [editor.add(Node("result", ""), "_Retval", result) for result in body.results]
-    effects = editor.add(Node("effects", ""), "_Retval", after=body.effects)
     inline_loops(editor, library, WHILES + IFS)
     nodes = body.view.nodes
     return body._replace(
@@ -61,7 +60,7 @@ def _splice(
         return bound.get(tensor) or prefix + tensor
 
     for node in body.view.nodes.values():
-        if node.op in (ARGUMENT, "_Retval"):
+        if node.op in (ARGUMENT, RESULT):
             continue
         if node.op in ENTERS:
             node = with_attrs(node, frame_name=prefix.encode() + node.attr["frame_name"].s)

@@ -14,10 +14,11 @@ _ENTERED = ("Identity", "Enter")
 
 
 class _Item(NamedTuple):
-    """`sequence[index]`, where the sequence comes from outside the loop."""
+    """`sequence[position]`, where the sequence comes from outside the loop."""
 
     sequence: str
-    index: str
+    position: str
+    read: str
 
 
 def hoist_input_products(context: Context) -> None:
@@ -68,7 +69,7 @@ def _hoist(context: Context, node: Node) -> None:
         shape = add("ConcatV2", leading, integers((outputs,)), integers(0), T="int32", N=2)
         results = add("Reshape", times_rows(flat, first, width, False), shape)
         inside = editor.bring(node, results, "float32", frame)
-        return editor.add(node, "GatherV2", inside, item.index, integers(0, True),
+        return editor.add(node, "GatherV2", inside, item.position, integers(0, True), after=[item.read],
                           Tparams="float32", Tindices="int32", Taxis="int32")
 
     addends, first = [], 0
@@ -116,7 +117,7 @@ def _item(context: Context, tensor: str) -> Optional[_Item]:
         return None
     if context.editor.frames.of(sequence) or context.invariants.may_change_before(sequence, read):
         return None
-    return _Item(sequence, read.inputs[1])
+    return _Item(sequence, read.inputs[1], read.name)
 
 
 def _fills_in_order(view: GraphView, scatter: Node, read: Node) -> bool:

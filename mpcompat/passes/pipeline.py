@@ -106,6 +106,7 @@ class Rewriter:
 
     def _variant(self, outer: Context, caller: Node, function: str) -> str:
         body = self.library.body(function)
+        body.add_result_nodes()
         context = Context(body.view, self.library, outer.target, outer.options)
         context.scope = "%s%s/" % (outer.scope, caller.name)
         context.device = caller.device or outer.device

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
 
 from mpcompat.adapter.graphs import Shape, static_shapes
 from mpcompat.errors import UsageError
-from mpcompat.graph.averages import _averaged_by
+from mpcompat.graph.averages import averaged_by
 from mpcompat.graph.buffers import Buffers
 from mpcompat.graph.sizes import ASSUMED_LENGTH, Sizes, declared, is_input, size_in_bytes
 from mpcompat.graph.training import Training, data_ancestors
@@ -46,7 +46,7 @@ def resident(view: GraphView, training: Training) -> Dict[str, Dict[str, int]]:
     for node in training.variables + frozen:
         value, part = declared(node)[0], WEIGHTS
         subtractions = [n for n in training.writers.get(node.name, ()) if "AssignSub" in n.op]
-        if any(any(_averaged_by(view, update)) for update in subtractions):
+        if any(any(averaged_by(view, update)) for update in subtractions):
             part = SHADOWS
         elif node.name in training.updates and node.name not in model:
             part = SLOTS

@@ -21,7 +21,8 @@ class Shadow:
     def provide(self, names: Iterable[str], extend_session: Callable[[], None]) -> None:
         """Makes sure that the Session knows these nodes."""
         view, wanted = self.rewriter.view, set(names)
-        if not wanted <= view.nodes.keys():
+        # Open nodes are left over from a rewrite that Ctrl-C interrupted.
+        if self.rewriter.context.editor.open or not wanted <= view.nodes.keys():
             self._waiting.update((node.name, node) for node in self.rewriter.catch_up())
         if wanted & self._waiting.keys():
             self._import(self._batch_for(wanted))

@@ -62,8 +62,9 @@ class Graph:
         return self._while(lambda i, h: [body(h)], [start])[0]
 
     def scan(self, body, items, start):
-        inputs = tf.TensorArray(tf.float32, 4, clear_after_read=False).unstack(tf.stack(items * 2))
-        outputs = tf.TensorArray(tf.float32, self.trips + 1).write(0, start)
+        options = {"element_shape": [ROWS, WIDTH], "clear_after_read": False}
+        inputs = tf.TensorArray(tf.float32, 4, **options).unstack(tf.stack(items * 2))
+        outputs = tf.TensorArray(tf.float32, self.trips + 1, **options).write(0, start)
 
         def step(i, h, written):
             h = body(inputs.read(i), h)

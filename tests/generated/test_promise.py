@@ -90,7 +90,7 @@ def check_case(case, dtypes, tally):
             fetches += gradients[fetched[0]] if run.gradient else []
             feed = {values[0]: x, machine.trips: run.trips}
             feed.update({values[fed]: normal(ROWS, WIDTH)} if fed else {})
-            reset = tf.global_variables_initializer()
+            reset = [variable.initializer for variable in tf.global_variables()]
             try:
                 plain.run(reset)
                 want = plain.run(fetches, feed)
@@ -104,7 +104,8 @@ def check_case(case, dtypes, tally):
                 for mine, theirs, (size, depth) in zip(got, want, limits or ()):
                     allowed = ((1 + EPSILON[dtype]) ** min(depth, 999) - 1 + FLOAT32_NOISE) * size
                     assert mine.dtype == theirs.dtype and mine.shape == theirs.shape
-                    assert np.isfinite(mine).all() and not (np.abs(mine - theirs) > allowed).any(), dtype
+                    allowed = np.where(np.isnan(allowed), np.inf, allowed)  # 0 * inf, behind a relu
+                    assert np.isfinite(mine).all() and (np.abs(mine - theirs) <= allowed).all(), dtype
                     tally["tight comparisons"] += bool((allowed < 0.5 * np.abs(theirs)).any())
 
 
