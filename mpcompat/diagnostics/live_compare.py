@@ -96,7 +96,7 @@ class _Comparer:
             report = carry_out(
                 title, session.graph, case_of(session, replica, weights, request, values, drawn),
                 target, options.keep_float32, TOLERANCES[target.dtype], timed=True)
-        except (UsageError, tf.errors.ResourceExhaustedError) as error:
+        except (UsageError, tf.errors.OpError) as error:  # such as a copy that does not fit
             _say("skipped a run. %s" % error)
         else:
             self.reports.append(report)

@@ -11,6 +11,7 @@ from mpcompat.diagnostics.comparison.trace import worst_of_each
 from mpcompat.diagnostics.findings import Finding, Section, Table, counted, some
 from mpcompat.diagnostics.model import Model
 from mpcompat.diagnostics.report import Report
+from mpcompat.graph.training import is_gradient
 from mpcompat.policy.target import Target
 
 # What a sound model stays under. Used where the caller gives none.
@@ -90,7 +91,7 @@ def _measure(
         report.notes.append(
             "Both precisions took the Session's own result of %s, so no error passes through it."
             % some(replica.held))
-    along = worst_of_each(points)
+    along = sorted(worst_of_each(points), key=lambda point: is_gradient(point.node))
     marked = [node for finding in reversed(findings) for node in finding.nodes]
     report.sections += [error_plot(along, tolerance, marked)] + _tables(experiment, trials)
     report.data.update(
@@ -105,6 +106,7 @@ def _cure_text(first: Trial, cured: Optional[Trial]) -> str:
             "No choice of products meets this tolerance: float32 itself varies by more, with the "
             "order of its sums. Allow a larger one.")
     flags = " ".join("--keep-float32 " + shlex.quote(pattern) for pattern in cured.keep)
+    flags = flags if len(cured.keep) <= 3 else "one --keep-float32 for each"
     return (
         "Pass keep_float32=%r, or %s. The worst error is then %s, and %d of %d products stay in "
         "16 bits." % (
