@@ -78,7 +78,8 @@ def _frozen(
         if node.name not in stored or not source.checkpoint:
             raise UsageError(
                 "%s comes with no value for the variable %r, so it cannot be frozen. Give a "
-                "checkpoint folder or a SavedModel that has one." % (source.path, node.name))
+                "checkpoint folder or a SavedModel that a tf.train.Saver wrote."
+                % (source.path, node.name))
         read_by_value(graph.editor, graph.library, node)
     entries = {node.name: averages.get(stored[node.name], stored[node.name]) for node in variables}
     values = checkpoint.read(source.checkpoint or "", entries.values()) if entries else {}
