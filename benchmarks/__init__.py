@@ -1,4 +1,5 @@
 """Benchmarks. TensorFlow reads these settings when it is imported."""
+
 import importlib.util
 import os
 

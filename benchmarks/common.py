@@ -1,4 +1,5 @@
 """What the benchmarks share."""
+
 import logging
 import os
 import platform
@@ -32,7 +33,10 @@ def interleaved(actions: Dict[str, Callable[[], Any]], rounds: int) -> Dict[str,
 def hardware() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return "TensorFlow %s, %d cores of %s" % (
-        tf.__version__, os.cpu_count(), cpu.group(1) if cpu else platform.processor())
+        tf.__version__,
+        os.cpu_count(),
+        cpu.group(1) if cpu else platform.processor(),
+    )
 
 
 def print_row(cells: Iterable[Any]) -> None:

@@ -1,7 +1,8 @@
 """Switching to averaged weights: mpcompat's two ways beside the Saver's, and a soak test.
 
-    python -m benchmarks.ema [--millions 40] [--soak-steps 10000]
+python -m benchmarks.ema [--millions 40] [--soak-steps 10000]
 """
+
 import argparse
 import functools
 import os
@@ -72,22 +73,32 @@ def switching(millions: int, folder: str) -> None:
     whole, part = pair.save(os.path.join(folder, "whole")), os.path.join(folder, "part")
     ema_weights = functools.partial(enter, functools.partial(mpcompat.ema_weights, sess, model.ema))
     first = seconds(ema_weights)
-    times = interleaved({
-        "two restores": lambda: (averages.restore(sess, whole), weights.restore(sess, whole)),
-        "ema_weights": ema_weights,
-        "save and restore": lambda: receiver.restore(pair.eval.session, pair.save(whole)),
-        "save and restore, averages only": lambda: receiver.restore(
-            pair.eval.session, only_averages.save(sess, part, write_meta_graph=False)),
-        "hand-over": functools.partial(enter, pair.evaluation),
-    }, 5)
+    times = interleaved(
+        {
+            "two restores": lambda: (averages.restore(sess, whole), weights.restore(sess, whole)),
+            "ema_weights": ema_weights,
+            "save and restore": lambda: receiver.restore(pair.eval.session, pair.save(whole)),
+            "save and restore, averages only": lambda: receiver.restore(
+                pair.eval.session, only_averages.save(sess, part, write_meta_graph=False)
+            ),
+            "hand-over": functools.partial(enter, pair.evaluation),
+        },
+        5,
+    )
     times["ema_weights, first entry"] = first
     print_header("%dM parameters" % millions, "ms", "beside", "ms", "times faster")
     for ours, theirs in [
-        ("ema_weights", "two restores"), ("ema_weights, first entry", "two restores"),
-        ("hand-over", "save and restore"), ("hand-over", "save and restore, averages only"),
+        ("ema_weights", "two restores"),
+        ("ema_weights, first entry", "two restores"),
+        ("hand-over", "save and restore"),
+        ("hand-over", "save and restore, averages only"),
     ]:
-        print_row([ours, times[ours] * 1e3, theirs, times[theirs] * 1e3, times[theirs] / times[ours]])
-    print("\nThe eval side and its hand-over add %.2f models to peak memory." % (extra / 4 / millions))
+        print_row(
+            [ours, times[ours] * 1e3, theirs, times[theirs] * 1e3, times[theirs] / times[ours]]
+        )
+    print(
+        "\nThe eval side and its hand-over add %.2f models to peak memory." % (extra / 4 / millions)
+    )
 
 
 def soak(steps: int) -> None:

@@ -5,6 +5,7 @@
 Each plan really runs on this CPU, which yields every kernel call with its shapes. A call is then
 priced at the largest of its flops, its memory traffic and one launch on the other device.
 """
+
 import argparse
 import functools
 from typing import Any, Callable, Dict
@@ -19,12 +20,39 @@ from mpcompat.policy.target import Machine, choose_target
 
 # These pass a buffer on, or work on shapes in host memory.
 _FREE = {
-    "Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "NextIteration", "Const", "_Arg",
-    "Reshape", "ExpandDims", "Squeeze", "Bitcast", "Shape", "ShapeN", "Size", "VariableV2",
-    "VarHandleOp", "ReadVariableOp", "StackV2", "StackPushV2", "StackPopV2", "TensorArrayV3",
-    "TensorArrayGradV3", "TensorArrayReadV3", "TensorArrayWriteV3", "TensorListPushBack",
-    "TensorListPopBack", "TensorListGetItem", "TensorListSetItem", "OptionalFromValue",
-    "OptionalGetValue", "StopGradient",
+    "Identity",
+    "IdentityN",
+    "Switch",
+    "Merge",
+    "Enter",
+    "Exit",
+    "NextIteration",
+    "Const",
+    "_Arg",
+    "Reshape",
+    "ExpandDims",
+    "Squeeze",
+    "Bitcast",
+    "Shape",
+    "ShapeN",
+    "Size",
+    "VariableV2",
+    "VarHandleOp",
+    "ReadVariableOp",
+    "StackV2",
+    "StackPushV2",
+    "StackPopV2",
+    "TensorArrayV3",
+    "TensorArrayGradV3",
+    "TensorArrayReadV3",
+    "TensorArrayWriteV3",
+    "TensorListPushBack",
+    "TensorListPopBack",
+    "TensorListGetItem",
+    "TensorListSetItem",
+    "OptionalFromValue",
+    "OptionalGetValue",
+    "StopGradient",
 }
 _READ_ONLY_THEIR_RESULT = {"GatherV2", "Slice", "StridedSlice"}
 
@@ -39,7 +67,8 @@ def price(kernel: traces.Kernel, device: Roofline) -> float:
     return max(
         kernel.flops / (device.half_flops if kernel.is_half else device.float32_flops),
         sum(tensor.bytes for tensor in inputs + outputs) / device.bytes_per_second,
-        device.seconds_per_op)
+        device.seconds_per_op,
+    )
 
 
 def step_seconds(sess: Any, model: Model, initialize: str, fetch: Any, device: Roofline) -> float:
@@ -54,7 +83,8 @@ def plans(device: str, graph: Any, preserve: Any) -> Dict[str, Callable[[], Any]
     half = "float16" if device == "GPU" else "bfloat16"
     return {
         "float32": functools.partial(tf.Session, graph=graph),
-        "TensorFlow": functools.partial(stock_v100_plan, graph, preserve) if device == "GPU"
+        "TensorFlow": functools.partial(stock_v100_plan, graph, preserve)
+        if device == "GPU"
         else functools.partial(stock_bfloat16, graph),
         "mpcompat": functools.partial(rewritten_for, choose_target(half, machine), graph),
         "auto": functools.partial(rewritten_for, choose_target("auto", machine), graph),
@@ -66,20 +96,36 @@ def main() -> None:
     add_model_flags(parser, ["1024x64"])
     parser.add_argument("--device", choices=ROOFLINES, default="GPU")
     args = parser.parse_args()
-    print("Estimates for %s. A training step here ends at the gradients." % (ROOFLINES[args.device],))
-    print_header("Estimated speed-up over float32", "float32, ms", "TensorFlow", "mpcompat", "auto",
-                 "over TensorFlow")
+    print(
+        "Estimates for %s. A training step here ends at the gradients." % (ROOFLINES[args.device],)
+    )
+    print_header(
+        "Estimated speed-up over float32",
+        "float32, ms",
+        "TensorFlow",
+        "mpcompat",
+        "auto",
+        "over TensorFlow",
+    )
     for title, model in each_model(args):
         graph, initialize = model.loss.graph, tf.global_variables_initializer().name
-        for step, fetch in [("train", list(model.gradients.values())), ("evaluate", [model.loss.name])]:
-            preserve = [node_of(name) for name in [initialize] + fetch + [t.name for t in model.feed]]
+        for step, fetch in [
+            ("train", list(model.gradients.values())),
+            ("evaluate", [model.loss.name]),
+        ]:
+            preserve = [
+                node_of(name) for name in [initialize] + fetch + [t.name for t in model.feed]
+            ]
             times = {
                 name: step_seconds(open_session(), model, initialize, fetch, ROOFLINES[args.device])
                 for name, open_session in plans(args.device, graph, preserve).items()
             }
             plain = times.pop("float32")
-            print_row([title + ", " + step, plain * 1e3] + [plain / time for time in times.values()]
-                      + [times["TensorFlow"] / times["mpcompat"]])
+            print_row(
+                [title + ", " + step, plain * 1e3]
+                + [plain / time for time in times.values()]
+                + [times["TensorFlow"] / times["mpcompat"]]
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 """The models that are timed. Each builds its loss from a width and a batch size."""
+
 import argparse
 import functools
 import itertools
@@ -57,10 +58,11 @@ def gru(x: Any, width: int) -> Any:
 def decoder(x: Any, width: int) -> Any:
     query, gates, out = (
         tf.get_variable(name, [rows * width, columns * width])
-        for name, rows, columns in [("query", 1, 1), ("gates", 2, 2), ("out", 1, 1)])
+        for name, rows, columns in [("query", 1, 1), ("gates", 2, 2), ("out", 1, 1)]
+    )
 
     def step(i: Any, h: Any, outputs: Any) -> Any:
-        scores = tf.matmul(x, tf.matmul(h, query)[:, :, None]) / width ** 0.5
+        scores = tf.matmul(x, tf.matmul(h, query)[:, :, None]) / width**0.5
         context = tf.matmul(tf.nn.softmax(scores, axis=1), x, transpose_a=True)[:, 0]
         gate, new = tf.split(tf.matmul(tf.concat([context, h], 1), gates), 2, 1)
         h += tf.sigmoid(gate) * (tf.tanh(new) - h)
@@ -72,8 +74,11 @@ def decoder(x: Any, width: int) -> Any:
 
 def scan(x: Any, width: int) -> Any:
     w, u = (tf.get_variable(name, [width, width]) for name in "wu")
-    return tf.scan(lambda h, item: tf.tanh(tf.matmul(item, w) + tf.matmul(h, u)),
-                   tf.transpose(x, [1, 0, 2]), x[:, 0])
+    return tf.scan(
+        lambda h, item: tf.tanh(tf.matmul(item, w) + tf.matmul(h, u)),
+        tf.transpose(x, [1, 0, 2]),
+        x[:, 0],
+    )
 
 
 def transformer(x: Any, width: int) -> Any:

@@ -1,7 +1,8 @@
 """What mpcompat.Session costs beside tf.Session: on each run, and before the first step.
 
-    python -m benchmarks.overhead [--nodes 2000 20000 200000]
+python -m benchmarks.overhead [--nodes 2000 20000 200000]
 """
+
 import argparse
 import functools
 from typing import Any, Callable, Dict, Tuple
@@ -42,8 +43,12 @@ def per_run() -> None:
         for sess in sessions.values():
             sess.run(initialize)
         times = interleaved(
-            {name: functools.partial(s.run, fetch, {x: BATCH}) for name, s in sessions.items()}, 3000)
-        print_row([title, round(times["plain"] * 1e6)] + [times[d] / times["plain"] for d in DTYPES])
+            {name: functools.partial(s.run, fetch, {x: BATCH}) for name, s in sessions.items()},
+            3000,
+        )
+        print_row(
+            [title, round(times["plain"] * 1e6)] + [times[d] / times["plain"] for d in DTYPES]
+        )
 
 
 def first_step(nodes: int, normalized: bool) -> None:
@@ -59,11 +64,17 @@ def first_step(nodes: int, normalized: bool) -> None:
 
     times = interleaved(
         {name: functools.partial(start, opener) for name, opener in openers(graph).items()},
-        3 if nodes < 10000 else 1)
+        3 if nodes < 10000 else 1,
+    )
     operations = graph.get_operations()
     print_row(
-        ["%d nodes, %d products" % (len(operations), sum(op.type == "MatMul" for op in operations)),
-         times["plain"]] + [times[d] / times["plain"] for d in DTYPES])
+        [
+            "%d nodes, %d products"
+            % (len(operations), sum(op.type == "MatMul" for op in operations)),
+            times["plain"],
+        ]
+        + [times[d] / times["plain"] for d in DTYPES]
+    )
 
 
 def main() -> None:

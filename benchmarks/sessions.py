@@ -1,4 +1,5 @@
 """Sessions that run a graph as someone else, or some other device, would."""
+
 from typing import Any
 
 from benchmarks.common import tf

@@ -1,7 +1,8 @@
 """float32, TensorFlow's own bfloat16 rewrite and mpcompat, side by side in one process.
 
-    python -m benchmarks.speed [--models lstm gru] [--sizes 512x32 640x24] [--chart speed.png]
+python -m benchmarks.speed [--models lstm gru] [--sizes 512x32 640x24] [--chart speed.png]
 """
+
 import argparse
 import functools
 from typing import Any, Callable, Dict, NamedTuple
@@ -49,7 +50,8 @@ def measure(model: Model, rounds: int) -> Dict[str, Result]:
         sess.run(model.loss.name, feed)
     train, evaluate = (
         interleaved({n: functools.partial(s.run, fetch, feed) for n, s in sessions.items()}, rounds)
-        for fetch in (model.train.name, model.loss.name))
+        for fetch in (model.train.name, model.loss.name)
+    )
 
     results = {}
     # A gradient that is zero in theory, such as an attention key's bias, has no relative error.
@@ -59,11 +61,17 @@ def measure(model: Model, rounds: int) -> Dict[str, Result]:
         trace = traces.record(sess, model.train.name, feed)
         errors = {
             key: float(np.linalg.norm(found[name][key] - value) / norms[key])
-            for key, value in found["float32"].items() if norms[key] > floor
+            for key, value in found["float32"].items()
+            if norms[key] > floor
         }
         results[name] = Result(
-            train[name], evaluate[name], first_step[name], traces.peak_bytes(trace),
-            traces.product_flops(trace), errors)
+            train[name],
+            evaluate[name],
+            first_step[name],
+            traces.peak_bytes(trace),
+            traces.product_flops(trace),
+            errors,
+        )
         sess.close()
     return results
 
@@ -74,7 +82,7 @@ def product_peak() -> float:
         a = tf.Variable(tf.cast(tf.random_normal([2048, 2048]), tf.bfloat16))
         sess.run(a.initializer)
         run = functools.partial(sess.run, tf.matmul(a, a)[0, 0])
-        return 2 * 2048 ** 3 / min(seconds(run) for _ in range(6))
+        return 2 * 2048**3 / min(seconds(run) for _ in range(6))
 
 
 def report(rows: Dict[str, Dict[str, Result]], peak: float) -> None:
@@ -83,23 +91,37 @@ def report(rows: Dict[str, Dict[str, Result]], peak: float) -> None:
         print_header(field + ": speed-up over float32", "float32, ms", *others, "over TensorFlow")
         for title, results in rows.items():
             times = {name: getattr(result, field) for name, result in results.items()}
-            print_row([title, round(times["float32"] * 1e3)]
-                      + [times["float32"] / times[name] for name in others]
-                      + [times["TensorFlow"] / times["mpcompat"]])
+            print_row(
+                [title, round(times["float32"] * 1e3)]
+                + [times["float32"] / times[name] for name in others]
+                + [times["TensorFlow"] / times["mpcompat"]]
+            )
     print_header(
-        "mpcompat / TensorFlow", "peak memory", "first step", "worst gradient error, %",
-        "variables over the error limit", "16-bit flops, %", "of product peak, %")
+        "mpcompat / TensorFlow",
+        "peak memory",
+        "first step",
+        "worst gradient error, %",
+        "variables over the error limit",
+        "16-bit flops, %",
+        "of product peak, %",
+    )
     for title, results in rows.items():
         pair = ours, theirs = results["mpcompat"], results["TensorFlow"]
         flops = sum(results["float32"].flops.values())
-        print_row([
-            title, ours.peak_bytes / theirs.peak_bytes, ours.first_step / theirs.first_step,
-            " / ".join("%.1f" % (100 * max(r.gradient_errors.values())) for r in pair),
-            sum(error > max(0.03, 1.25 * theirs.gradient_errors[key])
-                for key, error in ours.gradient_errors.items()),
-            " / ".join("%.0f" % (100 * r.flops[True] / sum(r.flops.values())) for r in pair),
-            " / ".join("%.0f" % (100 * flops / peak / r.train) for r in pair),
-        ])
+        print_row(
+            [
+                title,
+                ours.peak_bytes / theirs.peak_bytes,
+                ours.first_step / theirs.first_step,
+                " / ".join("%.1f" % (100 * max(r.gradient_errors.values())) for r in pair),
+                sum(
+                    error > max(0.03, 1.25 * theirs.gradient_errors[key])
+                    for key, error in ours.gradient_errors.items()
+                ),
+                " / ".join("%.0f" % (100 * r.flops[True] / sum(r.flops.values())) for r in pair),
+                " / ".join("%.0f" % (100 * flops / peak / r.train) for r in pair),
+            ]
+        )
 
 
 def draw(rows: Dict[str, Dict[str, Result]], caption: str, path: str) -> None:

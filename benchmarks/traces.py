@@ -1,4 +1,5 @@
 """Memory and work, read from the trace of one step."""
+
 import itertools
 from typing import Any, Dict, Iterator, List, NamedTuple
 
@@ -41,7 +42,9 @@ class Kernel(NamedTuple):
         if not any(product in op for product in PRODUCTS):
             return 0
         if "MatMul" in op:
-            flipped = any(self.node.attr[k].b for k in ("transpose_a", "adj_x") if k in self.node.attr)
+            flipped = any(
+                self.node.attr[k].b for k in ("transpose_a", "adj_x") if k in self.node.attr
+            )
             return 2 * result.size * self.inputs[0].shape[-2 if flipped else -1]
         # A convolution or a gradient of one: each output pixel meets the whole filter.
         kernel = result if "Filter" in op else self.inputs[1]
@@ -69,7 +72,8 @@ def kernels(trace: Any) -> Iterator[Kernel]:
     def outputs(call: Any) -> Dict[Any, Tensor]:
         return {
             (call.node_name, out.slot): Tensor(
-                [dim.size for dim in out.tensor_description.shape.dim], out.tensor_description.dtype)
+                [dim.size for dim in out.tensor_description.shape.dim], out.tensor_description.dtype
+            )
             for out in call.output
         }
 
@@ -94,5 +98,8 @@ def peak_bytes(trace: Any) -> int:
     """The most memory that the step's own tensors held at once."""
     changes = sorted(
         (entry.alloc_micros, entry.alloc_bytes)
-        for call in _calls(trace) for memory in call.memory for entry in memory.allocation_records)
+        for call in _calls(trace)
+        for memory in call.memory
+        for entry in memory.allocation_records
+    )
     return max(itertools.accumulate(size for _, size in changes))

@@ -1,4 +1,5 @@
 """Safe mixed precision for TensorFlow 1.x graph-mode code."""
+
 import importlib
 import sys
 import types
@@ -17,7 +18,13 @@ if TYPE_CHECKING:
     from mpcompat.runtime.train_eval import TrainEval
 
 __all__ = [
-    "EmaHook", "Session", "TrainEval", "check", "compare", "ema_weights", "mixed_precision",
+    "EmaHook",
+    "Session",
+    "TrainEval",
+    "check",
+    "compare",
+    "ema_weights",
+    "mixed_precision",
     "rewrite",
 ]
 

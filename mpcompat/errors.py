@@ -1,4 +1,5 @@
 """Errors that the user can repair."""
+
 import importlib.util
 import sys
 

@@ -1,4 +1,5 @@
 """The `mpcompat` logger."""
+
 import logging
 
 from absl import logging as absl_logging

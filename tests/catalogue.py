@@ -1,4 +1,5 @@
 """Small models that every promise is tested on. Each takes [batch, 5, 8] and returns a tensor."""
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import function
@@ -56,8 +57,11 @@ def masked_attention(x):
 
 @model
 def einsum(x):
-    return tf.einsum("bthd,hdw->btw", tf.einsum("btw,whd->bthd", x, weight("a", WIDTH, 2, 3)),
-                     weight("b", 2, 3, WIDTH))
+    return tf.einsum(
+        "bthd,hdw->btw",
+        tf.einsum("btw,whd->bthd", x, weight("a", WIDTH, 2, 3)),
+        weight("b", 2, 3, WIDTH),
+    )
 
 
 @model
@@ -126,7 +130,9 @@ def scan_with_shared_weights(x):
     w = weight("w", WIDTH, WIDTH)
     return tf.scan(
         lambda h, item: tf.tanh(tf.matmul(h, w) + tf.matmul(item, w) + tf.reduce_mean(w)),
-        tf.transpose(x, [1, 0, 2]), x[:, 0])
+        tf.transpose(x, [1, 0, 2]),
+        x[:, 0],
+    )
 
 
 @loop_model
@@ -147,8 +153,10 @@ def nested_loops(x):
 
     def refine(document):
         return tf.while_loop(
-            lambda i, h: i < 2, lambda i, h: (i + 1, tf.tanh(tf.matmul(h, w)) + document),
-            [0, document])[1]
+            lambda i, h: i < 2,
+            lambda i, h: (i + 1, tf.tanh(tf.matmul(h, w)) + document),
+            [0, document],
+        )[1]
 
     return tf.map_fn(refine, x)
 
@@ -159,7 +167,8 @@ def loop_in_branches(x):
 
     def repeat(h, times):
         return tf.while_loop(
-            lambda i, h: i < times, lambda i, h: (i + 1, tf.tanh(tf.matmul(h, w))), [0, h])[1]
+            lambda i, h: i < times, lambda i, h: (i + 1, tf.tanh(tf.matmul(h, w))), [0, h]
+        )[1]
 
     return tf.cond(x[0, 0, 0] < 99, lambda: repeat(rows(x), 2), lambda: repeat(rows(x), 3))
 

@@ -1,4 +1,5 @@
 """Helpers that several test files share."""
+
 import contextlib
 import os
 import subprocess
@@ -42,7 +43,8 @@ def executed(metadata):
     nodes = {node.name: node for part in metadata.partition_graphs for node in part.node}
     return [
         nodes[call.node_name]
-        for device in metadata.step_stats.dev_stats for call in device.node_stats
+        for device in metadata.step_stats.dev_stats
+        for call in device.node_stats
         if call.output and call.node_name in nodes
     ]
 
@@ -67,7 +69,9 @@ def traced(sess, fetches, feed=None):
 @contextlib.contextmanager
 def control_flow(version):
     before, control_flow_util.ENABLE_CONTROL_FLOW_V2 = (
-        control_flow_util.ENABLE_CONTROL_FLOW_V2, version == 2)
+        control_flow_util.ENABLE_CONTROL_FLOW_V2,
+        version == 2,
+    )
     try:
         yield
     finally:
@@ -81,8 +85,13 @@ def stock_switch():
 def start_python(*args, **options):
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(
-        [sys.executable] + list(map(str, args)), env=dict(os.environ, PYTHONPATH=path),
-        stdout=subprocess.PIPE, stderr=subprocess.PIPE, universal_newlines=True, **options)
+        [sys.executable] + list(map(str, args)),
+        env=dict(os.environ, PYTHONPATH=path),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        universal_newlines=True,
+        **options,
+    )
 
 
 def python(*args, **options):

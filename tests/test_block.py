@@ -1,4 +1,5 @@
 """mpcompat.mixed_precision."""
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -68,7 +69,8 @@ def test_keras_trains_in_16_bits(dtype):
     with mpcompat.mixed_precision(dtype=dtype), tf.Session().as_default():
         model = tf.keras.Sequential([tf.keras.layers.Dense(8, input_shape=[8])])
         model.compile(
-            tf.train.GradientDescentOptimizer(1.0), "mse", options=tracing(), run_metadata=metadata)
+            tf.train.GradientDescentOptimizer(1.0), "mse", options=tracing(), run_metadata=metadata
+        )
         losses = [model.train_on_batch(X, X) for _ in range(20)]
     assert set(products_in(metadata)) == {dtype} and losses[-1] < losses[0] / 4
 

@@ -1,4 +1,5 @@
 """The promise, on every model of the catalogue, in each dtype and form of control flow."""
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -9,7 +10,9 @@ from tests.support import TF1, TOLERANCE, control_flow, error, traced
 
 FORMS = (
     [(name, 1, False) for name in MODELS]
-    + [(name, 1, True) for name in LOOP_MODELS] + [(name, 2, True) for name in LOOP_MODELS])
+    + [(name, 1, True) for name in LOOP_MODELS]
+    + [(name, 2, True) for name in LOOP_MODELS]
+)
 
 
 def history(sess, built):
@@ -50,8 +53,10 @@ def test_training_follows_float32(name, version, resource):
             assert set(products) == {dtype}
 
 
-@pytest.mark.parametrize("name, version", [
-    ("masked_attention", 1), ("function_call", 1), ("stacked_lstm", 1), ("cond_in_loop", 2)])
+@pytest.mark.parametrize(
+    "name, version",
+    [("masked_attention", 1), ("function_call", 1), ("stacked_lstm", 1), ("cond_in_loop", 2)],
+)
 def test_rewritten_graph_runs_on_plain_tensorflow(name, version, dtype, graph):
     with control_flow(version):
         built = Built(MODELS[name], resource=True)
@@ -66,8 +71,12 @@ def test_rewritten_graph_runs_on_plain_tensorflow(name, version, dtype, graph):
     rewritten = mpcompat.rewrite(graph, dtype=dtype)
     got, products = results(rewritten)
     assert dtype in products
-    assert error(np.hstack([v.ravel() for v in got]),
-                 np.hstack([v.ravel() for v in results(graph)[0]])) < TOLERANCE[dtype]
+    assert (
+        error(
+            np.hstack([v.ravel() for v in got]), np.hstack([v.ravel() for v in results(graph)[0]])
+        )
+        < TOLERANCE[dtype]
+    )
     assert graph.as_graph_def() == before
     again = mpcompat.rewrite(rewritten, dtype=dtype)
     assert len(again.get_operations()) == len(rewritten.get_operations())

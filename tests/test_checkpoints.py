@@ -1,4 +1,5 @@
 """Checkpoints move between float32, mixed precision and TensorFlow's own wrapper."""
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -16,7 +17,9 @@ def train(dtype, path, resume, wrap=lambda optimizer: optimizer):
         for name, beta in [("a", 0.9), ("b", 0.5)]:
             w = weight(name, 8, 8)
             optimizer = wrap(tf.train.AdamOptimizer(0.05, beta))
-            steps.append(optimizer.minimize(tf.reduce_mean((tf.matmul(x, w) - 1) ** 2), var_list=[w]))
+            steps.append(
+                optimizer.minimize(tf.reduce_mean((tf.matmul(x, w) - 1) ** 2), var_list=[w])
+            )
         saver, state = tf.train.Saver(), {v.op.name: v for v in tf.global_variables()}
         with mpcompat.Session(dtype=dtype) as sess:
             saver.restore(sess, path) if resume else sess.run(tf.global_variables_initializer())
@@ -36,8 +39,12 @@ def test_precisions_resume_each_other(writer, reader, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_tensorflows_wrapper_checkpoint_resumes_with_adams_state(dtype, tmp_path):
     path = str(tmp_path / "model")
-    saved = train("float32", path, False, lambda optimizer: (
-        stock_switch().MixedPrecisionLossScaleOptimizer(optimizer, "dynamic")))[1]
+    saved = train(
+        "float32",
+        path,
+        False,
+        lambda optimizer: stock_switch().MixedPrecisionLossScaleOptimizer(optimizer, "dynamic"),
+    )[1]
     assert "beta1_power" not in saved and "current_loss_scale" in saved
     resumed = train(dtype, path, resume=True)[0]
     for key, value in train("float32", path, resume=False)[1].items():

@@ -1,4 +1,5 @@
 """`compare`: what it measures, what it finds, and that it leaves the Session alone."""
+
 import json
 
 import numpy as np
@@ -23,7 +24,7 @@ def quick(sess, fetches, feed=None, dtype="float16", **options):
 
 
 def only(report, code):
-    finding, = [finding for finding in report.findings if finding.code == code]
+    (finding,) = [finding for finding in report.findings if finding.code == code]
     return finding
 
 
@@ -49,7 +50,8 @@ def test_reports_a_mixed_session_s_errors_and_changes_no_variable(dtype, resourc
     assert set(products) == {dtype} and not report.fails()
     assert report.errors == {"model/output:0": pytest.approx(error(got[0], want[0]), rel=0.01)}
     assert report.gradient_errors == {
-        name: pytest.approx(error(got[1][name], want[1][name]), rel=0.01) for name in want[1]}
+        name: pytest.approx(error(got[1][name], want[1][name]), rel=0.01) for name in want[1]
+    }
     seconds = json.loads(report.to_json())["seconds"]
     assert report.speedup == seconds["float32"] / seconds["mixed"]
 
@@ -75,7 +77,8 @@ def test_both_sides_get_the_same_draws_and_batch_and_nothing_is_printed(version,
 def test_tables_sparse_gradients_and_inputs_chosen_by_a_cond():
     words = tf.placeholder(tf.string, [None])
     table = tf.lookup.StaticHashTable(
-        tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 2]), default_value=0)
+        tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 2]), default_value=0
+    )
     embedded = tf.nn.embedding_lookup(weight("table", 3, 8), table.lookup(words))
     scales = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(2.0))
     scale = tf.cond(tf.size(words) > 0, scales.get_next, lambda: 1.0)
@@ -131,10 +134,10 @@ def test_tells_rounding_from_a_fault_of_float32_inside_a_loop(version):
     assert np.isfinite(cured.run(total, {gaps: [1, 1, 1e-5, 1]}))
     assert json.loads(report.to_json())["errors"] == {total.name: None}
 
-    finding, = quick(sess, total, {gaps: [1, -2, 1, 1]}).findings
+    (finding,) = quick(sess, total, {gaps: [1, -2, 1, 1]}).findings
     assert finding.code == "not-finite-in-float32"
     assert finding.nodes[0].endswith("/log") and finding.details["iteration"] == 2
-    finding, = quick(sess, total, {gaps: [1, np.nan, 1, 1]}).findings
+    (finding,) = quick(sess, total, {gaps: [1, np.nan, 1, 1]}).findings
     assert (finding.code, finding.nodes) == ("not-finite-in-float32", (gaps.op.name,))
 
 
@@ -146,7 +149,12 @@ def test_ids_outside_a_table(resource, bad):
     sess = initialized()
     assert not quick(sess, y, {ids: [[0, 11]]}).findings
     assert only(quick(sess, y, {ids: [[0, 11], [bad, 3]]}), "id-outside-table").details == {
-        "table": "table", "rows": 12, "value": bad, "feeds": ["ids:0"], "position": [1, 0]}
+        "table": "table",
+        "rows": 12,
+        "value": bad,
+        "feeds": ["ids:0"],
+        "position": [1, 0],
+    }
 
 
 def test_takes_the_session_s_own_precision_and_its_averages():
@@ -163,7 +171,8 @@ def test_takes_the_session_s_own_precision_and_its_averages():
 
 
 @pytest.mark.skipif(
-    choose_target("auto", Machine.detect()).dtype != "float32", reason="this device has 16 bits")
+    choose_target("auto", Machine.detect()).dtype != "float32", reason="this device has 16 bits"
+)
 def test_auto_without_16_bit_hardware_says_so_and_still_finds_faults():
     y = tf.sqrt(tf.matmul(BATCH[0], BATCH[1].T), name="root")
     report = quick(tf.Session(), y, dtype="auto")
@@ -185,8 +194,11 @@ def test_bad_input_names_its_repair():
     with tf.control_dependencies([built.train]):
         logged = tf.py_func(float, [built.loss], tf.float64)
     looped = tf.while_loop(
-        lambda h: h[0, 0] < -9, lambda h: tf.matmul(tf.py_func(abs, [h], tf.float32), h),
-        [tf.eye(2)], [tf.TensorShape(None)])
+        lambda h: h[0, 0] < -9,
+        lambda h: tf.matmul(tf.py_func(abs, [h], tf.float32), h),
+        [tf.eye(2)],
+        [tf.TensorShape(None)],
+    )
     sess = initialized()
     for message, arguments, options in [
         ("open Session", (None, built.loss), {}),

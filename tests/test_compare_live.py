@@ -1,4 +1,5 @@
 """`mpcompat run --compare` reports on a script's runs, and changes nothing that it computes."""
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 

@@ -1,4 +1,5 @@
 """The search for products to keep in float32."""
+
 import math
 import random
 

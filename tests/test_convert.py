@@ -1,4 +1,5 @@
 """`convert`: what the converted model computes and keeps."""
+
 import json
 
 import numpy as np
@@ -65,8 +66,19 @@ def test_the_mac_example_s_averages_without_mpcompat(tmp_path):
     assert error(latest, want) > 0.1
 
     half, full = tmp_path / "half.pb", tmp_path / "full.pb"
-    done = python("-m", "mpcompat", "convert", source, half, "--dtype", "float16", "--ema",
-                  "--half-weights", "--outputs", "logits,predictions:0")
+    done = python(
+        "-m",
+        "mpcompat",
+        "convert",
+        source,
+        half,
+        "--dtype",
+        "float16",
+        "--ema",
+        "--half-weights",
+        "--outputs",
+        "logits,predictions:0",
+    )
     assert done.returncode == 0, done.stderr
     convert(source, full, dtype="float16", ema=True, outputs=["logits", "predictions"])
     assert 0.5 < size(half) / size(full) < 0.55
@@ -87,7 +99,8 @@ def test_a_saved_model_keeps_signatures_tables_assets_and_collections(tmp_path, 
     vocabulary = script(tmp_path, "cat\ndog\n", "words.txt")
     words = tf.placeholder(tf.string, [None], "words")
     table = tf.lookup.StaticHashTable(
-        tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1), 2)
+        tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1), 2
+    )
     embedded = tf.nn.embedding_lookup(weight("table", 3, 64), table.lookup(words))
     parts = tf.get_variable("parts", [64, 64], partitioner=tf.fixed_size_partitioner(2))
     with tf.variable_scope("resource", use_resource=True):
@@ -98,7 +111,8 @@ def test_a_saved_model_keeps_signatures_tables_assets_and_collections(tmp_path, 
         sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
         want = sess.run(y, {words: ["dog", "eel"]})
         tf.saved_model.simple_save(
-            sess, str(source), {"words": words}, {"y": y}, tf.tables_initializer())
+            sess, str(source), {"words": words}, {"y": y}, tf.tables_initializer()
+        )
     vocabulary.unlink()
     before = contents(source)
     convert(source, out, dtype=dtype, half_weights=True)
@@ -146,10 +160,16 @@ def test_a_checkpoint_takes_its_averages_and_goes_on_training(tmp_path):
         assert sess.run(built.loss.name, feed) < loss
 
 
-@pytest.mark.parametrize("name, version, resource, dtype", [
-    ("embedding", 1, True, "bfloat16"), ("function_call", 1, False, "float16"),
-    ("stacked_lstm", 1, False, "bfloat16"), ("nested_loops", 1, True, "float16"),
-    ("cond_in_loop", 2, True, "float16")])
+@pytest.mark.parametrize(
+    "name, version, resource, dtype",
+    [
+        ("embedding", 1, True, "bfloat16"),
+        ("function_call", 1, False, "float16"),
+        ("stacked_lstm", 1, False, "bfloat16"),
+        ("nested_loops", 1, True, "float16"),
+        ("cond_in_loop", 2, True, "float16"),
+    ],
+)
 def test_freezing(tmp_path, name, version, resource, dtype):
     with control_flow(version):
         built = Built(MODELS[name], resource)
@@ -173,7 +193,8 @@ def test_weights_that_16_bits_would_spoil_stay_float32(tmp_path, graph):
     convert(source, out, dtype="float16", half_weights=True, keep_float32="kept")
     nodes = tf.GraphDef.FromString(out.read_bytes()).node
     assert [n.name for n in nodes if n.name.endswith("_weights") and n.op != "Const"] == [
-        "plain_weights"]
+        "plain_weights"
+    ]
     got, products = run_frozen(out, [name + ":0" for name in matrices], {"x:0": BATCH[1]})
     assert sorted(products) == ["float16"] * 3 + ["float32"]
     for value, matrix in zip(got, matrices.values()):

@@ -1,4 +1,5 @@
 """A full disk or a kill leaves the input and the earlier output whole."""
+
 import resource
 import signal
 
@@ -14,14 +15,17 @@ from tests.test_convert import contents, save
 LIMIT = 100000  # more than the graph takes, and less than its weights
 
 # The kernel kills the process in the middle of the write that passes the limit.
-KILLED = """
+KILLED = (
+    """
     import resource, signal, sys
     from mpcompat.export.convert import convert
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (%d, resource.RLIM_INFINITY))
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     convert(sys.argv[1], sys.argv[2], dtype="float16", half_weights=True)
-""" % LIMIT
+"""
+    % LIMIT
+)
 
 
 @pytest.fixture
@@ -32,8 +36,9 @@ def source(tmp_path):
         return save(sess, tmp_path / "source")
 
 
-@pytest.mark.parametrize("name, options", [
-    ("out", {}), ("out", {"half_weights": True}), ("out.pb", {"outputs": ["y"]})])
+@pytest.mark.parametrize(
+    "name, options", [("out", {}), ("out", {"half_weights": True}), ("out.pb", {"outputs": ["y"]})]
+)
 def test_a_write_that_fails_for_lack_of_room(tmp_path, source, name, options):
     convert(source, tmp_path / name, dtype="bfloat16", **options)
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)

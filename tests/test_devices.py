@@ -1,4 +1,5 @@
 """Towers, MirroredStrategy and TensorFlow's distributed runtime."""
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -22,9 +23,11 @@ def test_devices_and_colocation_survive(dtype):
     beside.op._set_device("")
     metadata = tf.RunMetadata()
     sess.run(beside, {x: BATCH[0]}, tracing(), metadata)
-    assert {(n.name.split("/")[0], n.device[-1], dtype_of(n))
-            for n in executed(metadata) if "MatMul" in n.op} == {
-        ("tower", "0", dtype), ("beside", "1", dtype)}
+    assert {
+        (n.name.split("/")[0], n.device[-1], dtype_of(n))
+        for n in executed(metadata)
+        if "MatMul" in n.op
+    } == {("tower", "0", dtype), ("beside", "1", dtype)}
 
 
 def test_mirrored_strategy(dtype):

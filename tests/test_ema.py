@@ -1,4 +1,5 @@
 """mpcompat.ema_weights and EmaHook."""
+
 import threading
 
 import numpy as np
@@ -14,8 +15,11 @@ from tests.support import TF1, control_flow, error, normal, traced, weight
 
 def partitioned(x):
     table = tf.get_variable(
-        "table", [12, 8], partitioner=tf.fixed_size_partitioner(3),
-        initializer=tf.random_normal_initializer(seed=1))
+        "table",
+        [12, 8],
+        partitioner=tf.fixed_size_partitioner(3),
+        initializer=tf.random_normal_initializer(seed=1),
+    )
     return tf.matmul(tf.nn.embedding_lookup(table, tf.argmax(rows(x), 1)), table, transpose_b=True)
 
 
@@ -96,7 +100,9 @@ def test_every_way_to_run_on_every_kind_of_session(dtype, resource, tmp_path):
     want, variable = run.by_saver(tmp_path), run.averaged[0]
     average = run.sess.run(run.ema.average(variable))
     with mpcompat.ema_weights(run.sess):
-        keras_style = run.sess._make_callable_from_options(CallableOptions(feed=["x:0"], fetch=["model/y:0"]))
+        keras_style = run.sess._make_callable_from_options(
+            CallableOptions(feed=["x:0"], fetch=["model/y:0"])
+        )
         for got in [run.y.eval(run.feed, run.sess), keras_style(BATCH)[0]]:
             assert error(got, want) < 1e-6
         np.testing.assert_array_equal(run.sess.make_callable(variable)(), average)

@@ -1,4 +1,5 @@
 """`mpcompat run`, and the messages that need a fresh process."""
+
 import json
 import signal
 
@@ -26,15 +27,27 @@ def test_passes_on_arguments_and_exit_status(tmp_path, target):
     script(tmp_path, PROBE)
     script(tmp_path, "", "neighbour.py")
     arguments = ["--dtype", "its own", "-m", "--", "-h"]
-    done = python("-m", "mpcompat", "run", "--dtype", "float16", "--keep-float32", "kept",
-                  *target, *arguments, cwd=str(tmp_path))
+    done = python(
+        "-m",
+        "mpcompat",
+        "run",
+        "--dtype",
+        "float16",
+        "--keep-float32",
+        "kept",
+        *target,
+        *arguments,
+        cwd=str(tmp_path),
+    )
     assert done.returncode == 7, done.stderr
     assert json.loads(done.stdout) == [False, "__main__", arguments, ["float16", "float32"]]
     assert done.stderr.count("1 of 2 products run in float16") == 1
 
 
 def test_ctrl_c_reaches_the_script(tmp_path):
-    path = script(tmp_path, """
+    path = script(
+        tmp_path,
+        """
         import signal, time
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
@@ -42,7 +55,8 @@ def test_ctrl_c_reaches_the_script(tmp_path):
             time.sleep(60)
         finally:
             print("cleaned up")
-    """)
+    """,
+    )
     process = start_python("-m", "mpcompat", "run", path)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
@@ -50,26 +64,32 @@ def test_ctrl_c_reaches_the_script(tmp_path):
     assert process.returncode and "cleaned up" in out and "KeyboardInterrupt" in err
 
 
-@pytest.mark.parametrize("arguments, message", [
-    (["absent.py"], "no script 'absent.py'"),
-    (["-m", "absent.module"], "no module 'absent.module'"),
-    (["--dtype", "half", "x.py"], "bfloat16"),
-    ([], "Name what to run"),
-])
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["absent.py"], "no script 'absent.py'"),
+        (["-m", "absent.module"], "no module 'absent.module'"),
+        (["--dtype", "half", "x.py"], "bfloat16"),
+        ([], "Name what to run"),
+    ],
+)
 def test_bad_command_lines(arguments, message):
     done = python("-m", "mpcompat", "run", *arguments)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
 
 
 def test_without_tensorflow():
-    done = python("-c", "import sys; sys.modules['tensorflow'] = None\n"
-                        "import mpcompat; print('imported'); mpcompat.Session")
+    done = python(
+        "-c",
+        "import sys; sys.modules['tensorflow'] = None\n"
+        "import mpcompat; print('imported'); mpcompat.Session",
+    )
     assert "imported" in done.stdout and "pip install tensorflow" in done.stderr
 
 
 @pytest.mark.skipif(TF1, reason="1.x starts in graph mode")
 def test_eager_mode():
-    done = python("-c", "import mpcompat\n"
-                        "with mpcompat.mixed_precision(): pass\n"
-                        "mpcompat.Session()")
+    done = python(
+        "-c", "import mpcompat\nwith mpcompat.mixed_precision(): pass\nmpcompat.Session()"
+    )
     assert done.returncode and done.stderr.count("disable_eager_execution()") == 2

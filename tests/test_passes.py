@@ -1,4 +1,5 @@
 """The work that the passes save, counted in kernel calls. The catalogue checks their results."""
+
 import collections
 
 import numpy as np
@@ -19,10 +20,15 @@ def calls(fetch, feed, dtype="bfloat16"):
         sess.run(fetch, feed, tracing(), metadata)
     shapes = {
         call.node_name: tuple(dim.size for dim in call.output[0].tensor_description.shape.dim)
-        for device in metadata.step_stats.dev_stats for call in device.node_stats if call.output}
+        for device in metadata.step_stats.dev_stats
+        for call in device.node_stats
+        if call.output
+    }
     return collections.Counter(
         ("MatMul" if "MatMul" in n.op else n.op, shapes[n.name], dtype_of(n))
-        for n in executed(metadata) if {"T", "DstT"} & set(n.attr))
+        for n in executed(metadata)
+        if {"T", "DstT"} & set(n.attr)
+    )
 
 
 @pytest.mark.parametrize("version, resource", FORMS)
@@ -33,8 +39,10 @@ def test_lstm_does_weight_sized_work_once(version, resource, dtype):
     assert counts["MatMul", (16, 32), dtype] == 2  # one weight gradient for each layer
     assert counts["MatMul", (4 * STEPS, 32), dtype] == 1  # the first layer's inputs
     assert 2 <= counts["Cast", (16, 32), dtype] <= 3
-    assert not any(op.startswith("Add") and shape == (16, 32) and count >= STEPS
-                   for (op, shape, _), count in counts.items())
+    assert not any(
+        op.startswith("Add") and shape == (16, 32) and count >= STEPS
+        for (op, shape, _), count in counts.items()
+    )
 
 
 @pytest.mark.parametrize("version, resource", [(1, False), (2, True)])
@@ -61,8 +69,10 @@ def test_backward_pass_keeps_the_16_bit_copy():
 def test_a_streaming_sum_collects_nothing(graph):
     x = tf.placeholder(tf.float32, [4, 8])
     total = tf.while_loop(
-        lambda i, _: i < 6, lambda i, s: (i + 1, s + tf.matmul(x * tf.to_float(i), x, True)),
-        [0, tf.zeros([8, 8])])[1]
+        lambda i, _: i < 6,
+        lambda i, s: (i + 1, s + tf.matmul(x * tf.to_float(i), x, True)),
+        [0, tf.zeros([8, 8])],
+    )[1]
     assert calls(total, {x: np.ones((4, 8))})["MatMul", (8, 8), "bfloat16"] == 6
 
 
@@ -70,8 +80,9 @@ def test_a_streaming_sum_collects_nothing(graph):
 def test_values_stay_in_16_bits_between_products_only():
     built = Built(lambda x: dense(tf.nn.relu(dense(rows(x), "a", 16)), "b", 4))
     counts = calls(built.output, built.feed)
-    assert not any(shape == (20, 16) and (op == "Cast" or dtype == "float32")
-                   for op, shape, dtype in counts)
+    assert not any(
+        shape == (20, 16) and (op == "Cast" or dtype == "float32") for op, shape, dtype in counts
+    )
     assert counts["BiasAdd", (20, 4), "float32"] == 1
 
 

@@ -1,4 +1,5 @@
 """Decisions for devices that are not here, made against the real kernel registry."""
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -10,7 +11,8 @@ from tests.catalogue import MODELS, Built
 from tests.support import TF1
 
 needs_gpu_kernels = pytest.mark.skipif(
-    not has_kernel("MatMul", "GPU"), reason="this wheel has no GPU kernels")
+    not has_kernel("MatMul", "GPU"), reason="this wheel has no GPU kernels"
+)
 V100, A100 = Machine(7.0), Machine(8.0)
 
 
@@ -20,14 +22,17 @@ def rewriter_for(dtype, machine):
 
 
 @needs_gpu_kernels
-@pytest.mark.parametrize("machine, dtype, why", [
-    (A100, "float16" if TF1 else "bfloat16", "8.0"),
-    (V100, "float16", "7.0"),
-    (Machine(6.1, True, True), "float32", "Tensor Cores"),
-    (Machine(None, True, True), "bfloat16", "hardware"),
-    (Machine(None, True, False), "float32", "oneDNN"),
-    (Machine(None, False, True), "float32", "AVX512-BF16"),
-])
+@pytest.mark.parametrize(
+    "machine, dtype, why",
+    [
+        (A100, "float16" if TF1 else "bfloat16", "8.0"),
+        (V100, "float16", "7.0"),
+        (Machine(6.1, True, True), "float32", "Tensor Cores"),
+        (Machine(None, True, True), "bfloat16", "hardware"),
+        (Machine(None, True, False), "float32", "oneDNN"),
+        (Machine(None, False, True), "float32", "AVX512-BF16"),
+    ],
+)
 def test_auto_takes_what_is_fast(machine, dtype, why):
     target = choose_target("auto", machine)
     assert target.dtype == dtype and why in target.reason

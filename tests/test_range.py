@@ -1,4 +1,5 @@
 """float16 gives what float32 gives, at any magnitude, with no loss scale."""
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -20,12 +21,27 @@ KINDS = {
     "ellipsis": (lambda a, b: tf.einsum("...ak,...kb->...ba", a, b), (2, 3, 7), 1, (2, 7, 4), 2),
     "conv1d": (lambda a, b: tf.nn.conv1d(a, b, 2, "SAME"), (3, 9, 4), 0, (3, 4, 5), 2),
     "conv2d": (lambda a, b: tf.nn.conv2d(a, b, ONES, "SAME"), (3, 6, 6, 4), 0, (3, 3, 4, 5), 3),
-    "conv3d": (lambda a, b: tf.nn.conv3d(a, b, [1] * 5, "VALID"),
-               (3, 4, 4, 4, 2), 0, (2, 2, 2, 2, 5), 4),
-    "depthwise": (lambda a, b: tf.nn.depthwise_conv2d(a, b, ONES, "VALID"),
-                  (3, 6, 6, 4), 0, (3, 3, 4, 2), 2),
-    "deconv": (lambda a, b: tf.nn.conv2d_transpose(a, b, [3, 8, 8, 5], [1, 2, 2, 1]),
-               (3, 4, 4, 6), 0, (3, 3, 5, 6), 2),
+    "conv3d": (
+        lambda a, b: tf.nn.conv3d(a, b, [1] * 5, "VALID"),
+        (3, 4, 4, 4, 2),
+        0,
+        (2, 2, 2, 2, 5),
+        4,
+    ),
+    "depthwise": (
+        lambda a, b: tf.nn.depthwise_conv2d(a, b, ONES, "VALID"),
+        (3, 6, 6, 4),
+        0,
+        (3, 3, 4, 2),
+        2,
+    ),
+    "deconv": (
+        lambda a, b: tf.nn.conv2d_transpose(a, b, [3, 8, 8, 5], [1, 2, 2, 1]),
+        (3, 4, 4, 6),
+        0,
+        (3, 3, 5, 6),
+        2,
+    ),
 }
 
 
@@ -60,8 +76,10 @@ def test_each_row_column_and_example_has_its_own_scale(kind):
     a, b, y = build(kind)
     _, first, first_axis, second, second_axis = KINDS[kind]
     for ranges in [((-30, 30), (-3, 3)), ((-3, 3), (-30, 30))]:
-        assert_each_element_right(y, {
-            a: spread(first, first_axis, *ranges[0]), b: spread(second, second_axis, *ranges[1])})
+        assert_each_element_right(
+            y,
+            {a: spread(first, first_axis, *ranges[0]), b: spread(second, second_axis, *ranges[1])},
+        )
 
 
 @pytest.mark.parametrize("kind", ["matmul", "conv1d", "conv2d", "conv3d", "depthwise"])
@@ -70,12 +88,22 @@ def test_so_do_gradients(kind):
     first, second, result = (tuple(t.shape.as_list()) for t in (a, b, y))
     upstream = tf.placeholder(tf.float32, result)
     to_a, to_b = tf.gradients(y, [a, b], upstream)
-    assert_each_element_right(to_a, {
-        a: normal(*first), b: spread(second, len(second) - 2, -9, 9),
-        upstream: spread(result, 0, -20, 20)})
-    assert_each_element_right(to_b, {
-        a: spread(first, len(first) - 1, -9, 9), b: normal(*second),
-        upstream: spread(result, len(result) - 1, -20, 20)})
+    assert_each_element_right(
+        to_a,
+        {
+            a: normal(*first),
+            b: spread(second, len(second) - 2, -9, 9),
+            upstream: spread(result, 0, -20, 20),
+        },
+    )
+    assert_each_element_right(
+        to_b,
+        {
+            a: spread(first, len(first) - 1, -9, 9),
+            b: normal(*second),
+            upstream: spread(result, len(result) - 1, -20, 20),
+        },
+    )
 
 
 @pytest.mark.parametrize("kind", ["matmul", "batched", "einsum", "conv2d", "depthwise"])
@@ -101,7 +129,7 @@ def test_a_long_sum_of_like_signs_cannot_overflow():
     y = tf.matmul(a, a, transpose_a=True)
     got, products = traced(mpcompat.Session(dtype="float16"), y, {a: np.full((1000, 2), 255.0)})
     assert products == ["float16"]
-    np.testing.assert_allclose(got, 1000 * 255.0 ** 2, rtol=0.1)  # 1.x CPUs sum in float16
+    np.testing.assert_allclose(got, 1000 * 255.0**2, rtol=0.1)  # 1.x CPUs sum in float16
 
 
 @pytest.mark.parametrize("first, second", [((0, 4), (4, 3)), ((2, 0), (0, 3)), ((0, 2, 4), (4, 3))])
@@ -111,7 +139,8 @@ def test_empty_operands_of_unknown_rank(first, second, dtype):
     feed = {a: np.ones(first), b: np.ones(second)}
     fetches = [y] + tf.gradients(y, [a, b])
     for got, want in zip(
-            mpcompat.Session(dtype=dtype).run(fetches, feed), tf.Session().run(fetches, feed)):
+        mpcompat.Session(dtype=dtype).run(fetches, feed), tf.Session().run(fetches, feed)
+    ):
         np.testing.assert_array_equal(got, want)
 
 
@@ -122,8 +151,11 @@ def test_channels_first_scales_fit(op, graph):
     y = getattr(tf.raw_ops, op)(input=x, filter=w, strides=ONES, padding="SAME", data_format="NCHW")
     upstream = tf.placeholder(tf.float32, y.shape)
     fetches = [t.name for t in [y] + tf.gradients(y, [x, w], upstream)]
-    feed = {x.name: spread((3, 4, 6, 5), 0, -9, 9), w.name: spread((3, 3, 4, 2), 3, -9, 9),
-            upstream.name: normal(*y.shape.as_list())}
+    feed = {
+        x.name: spread((3, 4, 6, 5), 0, -9, 9),
+        w.name: spread((3, 3, 4, 2), 3, -9, 9),
+        upstream.name: normal(*y.shape.as_list()),
+    }
 
     def run(graph_def):
         with tf.Graph().as_default():
@@ -152,7 +184,7 @@ def channels_last(graph_def):
     for node in graph_def.node:
         if "data_format" in node.attr:
             node.attr["data_format"].s, dtype, name = b"NHWC", node.attr["T"], node.name
-            for k in (0, 2)[:len(node.input) - 1]:
+            for k in (0, 2)[: len(node.input) - 1]:
                 op = "Gather" if k == 0 and node.op.endswith("Input") else "Transpose"
                 node.input[k] = permuted(op, node.input[k], "last", "%s_in%d" % (name, k), dtype)
             if not node.op.endswith("Filter"):
@@ -186,7 +218,7 @@ WAYS = {
     "custom_gradient": clipped_inside,
     "stock_loss_scale": stock_loss_scale,
     "second_order": lambda f, w: tf.gradients(tf.norm(tf.gradients(f(w), w)[0] * 1e12), w)[0],
-    "scaled_by_hand": lambda f, w: tf.gradients(f(w) * 2.0 ** 60, w)[0] / 2.0 ** 60,
+    "scaled_by_hand": lambda f, w: tf.gradients(f(w) * 2.0**60, w)[0] / 2.0**60,
     "sparse": lambda f, w: tf.convert_to_tensor(tf.gradients(f(tf.gather(w, [1, 2] * 4)), w)[0]),
     "global_norm": lambda f, w: tf.clip_by_global_norm(tf.gradients(f(w), w), 1e-13)[0][0],
 }
@@ -223,8 +255,13 @@ def test_fused_rnn_stays_float32_and_says_why(graph):
         pytest.importorskip("tensorflow.contrib.rnn")
     state, gate = tf.zeros([2, 4]), tf.zeros([4])
     inputs = [state, state, state, tf.zeros([8, 16]), gate, gate, gate, tf.zeros([16])]
-    graph.create_op("LSTMBlockCell", inputs, [tf.float32] * 7, name="cell",
-                    attrs={"T": tf.AttrValue(type=tf.float32.as_datatype_enum)})
+    graph.create_op(
+        "LSTMBlockCell",
+        inputs,
+        [tf.float32] * 7,
+        name="cell",
+        attrs={"T": tf.AttrValue(type=tf.float32.as_datatype_enum)},
+    )
     rewriter = Rewriter(graph, choose_target("float16", Machine()), Options(), True)
     rewriter.catch_up()
     decision = rewriter.context.decisions["cell"]

@@ -1,4 +1,5 @@
 """mpcompat.Session is a tf.Session in every use."""
+
 import collections
 import gc
 import inspect
@@ -54,7 +55,8 @@ def test_fetch_and_feed_forms(net, dtype, graph):
         assert sess.graph is graph and isinstance(sess, tf.Session)
         got = sess.run(
             {hook: [pair(net.y, net.y.op), "second:0"], "sparse": sparse, "none": []},
-            {"x:0": X.tolist(), sparse: value})
+            {"x:0": X.tolist(), sparse: value},
+        )
         assert_rounded(got[hook][0].tensor, net.expected({net.x: X}), dtype)
         assert got[hook][0].op is None and got["sparse"].values == [2]
         np.testing.assert_array_equal(net.y.eval({net.x: X}), got[hook][1])
@@ -80,7 +82,7 @@ def test_callables(net, dtype):
 
     options = CallableOptions(feed=[net.product.name], fetch=["second:0"], run_options=tracing())
     metadata = tf.RunMetadata()
-    got, = sess._make_callable_from_options(options)(X, run_metadata=metadata)
+    (got,) = sess._make_callable_from_options(options)(X, run_metadata=metadata)
     assert_rounded(got, net.expected({net.product: X}), dtype)
     assert products_in(metadata) == [dtype]
 
@@ -108,7 +110,7 @@ def test_gradient_of_a_loop_that_has_already_run(dtype):
     mixed = mpcompat.Session(dtype=dtype)
     mixed.run(tf.global_variables_initializer())
     mixed.run(loss, {x: BATCH})
-    gradient, = tf.gradients(loss, tf.trainable_variables()[:1], colocate_gradients_with_ops=True)
+    (gradient,) = tf.gradients(loss, tf.trainable_variables()[:1], colocate_gradients_with_ops=True)
     got, products = traced(mixed, gradient, {x: BATCH})
     plain = tf.Session()
     plain.run(tf.global_variables_initializer())
@@ -210,7 +212,7 @@ def test_update_that_is_ordered_before_a_product_is_seen(dtype):
 
 @pytest.mark.parametrize("pattern", ["first", "f*", "first:0"])
 def test_keep_float32_covers_a_product_and_its_gradients(net, dtype, pattern):
-    gradients = tf.gradients(net.y ** 2, tf.trainable_variables())
+    gradients = tf.gradients(net.y**2, tf.trainable_variables())
     sess = net.open(dtype, keep_float32=[pattern])
     assert sorted(traced(sess, gradients, {net.x: X})[1]) == sorted([dtype] * 3 + ["float32"] * 2)
     kept = {d.node: d.reason for d in sess.decisions if d.dtype == "float32"}
@@ -224,7 +226,8 @@ def test_one_line_tells_what_was_lowered(net, caplog):
     lines = [record.getMessage() for record in caplog.records if record.name == "mpcompat"]
     assert lines == [
         "mpcompat: 1 of 2 products run in float16; "
-        "1 float32 because it matches keep_float32 pattern 'second'."]
+        "1 float32 because it matches keep_float32 pattern 'second'."
+    ]
 
 
 def test_bad_arguments(net):

@@ -1,4 +1,5 @@
 """The crash that this project exists for, with TensorFlow's real rewrite, and its cure."""
+
 import json
 
 import pytest
@@ -46,7 +47,8 @@ PROGRAM = """
 
 
 @pytest.mark.skipif(
-    not (TF1 and has_kernel("MatMul", "GPU")), reason="needs the tensorflow-gpu wheel of 1.x")
+    not (TF1 and has_kernel("MatMul", "GPU")), reason="needs the tensorflow-gpu wheel of 1.x"
+)
 def test_both_orders_crash_under_tensorflow_and_are_right_under_mpcompat(tmp_path):
     done = python(script(tmp_path, PROGRAM))
     assert done.returncode == 0, done.stderr

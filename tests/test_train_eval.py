@@ -1,4 +1,5 @@
 """mpcompat.TrainEval."""
+
 import collections
 
 import numpy as np
@@ -64,4 +65,7 @@ def test_every_mismatch_is_listed():
     with pytest.raises(ValueError) as caught:
         mpcompat.TrainEval(mismatched)
     assert [line.split()[0] for line in str(caught.value).splitlines()[1:-1]] == [
-        "shape", "kind", "new"]
+        "shape",
+        "kind",
+        "new",
+    ]

@@ -1,4 +1,5 @@
 """The only package with private TensorFlow imports or version checks."""
+
 from mpcompat.errors import require_tensorflow
 
 require_tensorflow()

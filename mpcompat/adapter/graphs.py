@@ -1,4 +1,5 @@
 """Reading a user's tf.Graph, and growing a graph that has no Python operations."""
+
 import contextlib
 from typing import Any, Callable, Iterator, List, Optional, Tuple
 

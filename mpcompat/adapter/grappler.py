@@ -1,4 +1,5 @@
 """TensorFlow's own Grappler pipeline, run against a V100 that need not exist."""
+
 from typing import Any, Iterable, Optional
 
 from tensorflow.core.protobuf import device_properties_pb2

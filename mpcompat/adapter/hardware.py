@@ -1,4 +1,5 @@
 """What this machine offers to TensorFlow."""
+
 import functools
 import re
 from pathlib import Path

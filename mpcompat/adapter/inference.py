@@ -1,4 +1,5 @@
 """TensorFlow's shape functions, asked about one node at a time."""
+
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
@@ -27,8 +28,11 @@ def is_small(value: Value) -> bool:
     """Whether a tensor could be a shape, a size or an axis."""
     shape: Any = value.shape
     return (
-        value.dtype in (tf.int32, tf.int64, tf.float32, tf.float64) and shape is not None
-        and None not in shape and np.prod(shape) <= MAX_KNOWN_ELEMENTS)
+        value.dtype in (tf.int32, tf.int64, tf.float32, tf.float64)
+        and shape is not None
+        and None not in shape
+        and np.prod(shape) <= MAX_KNOWN_ELEMENTS
+    )
 
 
 class Inference:
@@ -54,8 +58,10 @@ class Inference:
     def _stand_in(self, value: Value) -> Any:
         if value not in self._stand_ins:
             self._stand_ins[value] = (
-                tf.placeholder(value.dtype, value.shape) if value.content is None
-                else tf.constant(np.reshape(value.content, value.shape), value.dtype))
+                tf.placeholder(value.dtype, value.shape)
+                if value.content is None
+                else tf.constant(np.reshape(value.content, value.shape), value.dtype)
+            )
         return self._stand_ins[value]
 
 

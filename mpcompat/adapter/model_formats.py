@@ -1,4 +1,5 @@
 """What reading a saved graph needs: its protos, its ops' outputs, and `tf.contrib`'s ops."""
+
 import importlib
 from typing import Set
 

@@ -1,4 +1,5 @@
 """A graph that lives in TensorFlow's C library alone, which makes importing much cheaper."""
+
 from typing import Any, Callable, Dict, List, Set
 
 from tensorflow.python.client import session as session_lib
@@ -40,7 +41,9 @@ class NativeGraph:
         for names in (options.feed, options.fetch, options.target):
             names[:] = list(map(self._spelled, names))
         for link in options.tensor_connection:
-            link.from_tensor, link.to_tensor = map(self._spelled, (link.from_tensor, link.to_tensor))
+            link.from_tensor, link.to_tensor = map(
+                self._spelled, (link.from_tensor, link.to_tensor)
+            )
 
     def extend(self, graph_def: Any) -> None:
         """Adds nodes, whose inputs may be earlier nodes. Changes `graph_def`."""
@@ -61,7 +64,8 @@ class NativeGraph:
 
         with c_api_util.tf_buffer(graph_def.SerializeToString()) as data:
             c_api_util.ScopedTFImportGraphDefResults(
-                self._call(c_api.TF_GraphImportGraphDefWithResults, data, options.options))
+                self._call(c_api.TF_GraphImportGraphDefWithResults, data, options.options)
+            )
         self._call(self._index_new_operations)
         for name, value in colocations.items():
             with c_api_util.tf_buffer(value) as data:
@@ -97,9 +101,12 @@ class NativeGraph:
                 continue
             if edge.startswith("^"):
                 c_api.TF_ImportGraphDefOptionsRemapControlDependency(
-                    options, name, self._operations[name])
+                    options, name, self._operations[name]
+                )
             else:
-                c_api.TF_ImportGraphDefOptionsAddInputMapping(options, name, port, self.output(edge))
+                c_api.TF_ImportGraphDefOptionsAddInputMapping(
+                    options, name, port, self.output(edge)
+                )
 
     def _index_new_operations(self, handle: Any) -> None:
         # 2.x has no lookup by name at this level.

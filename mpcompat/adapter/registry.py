@@ -1,4 +1,5 @@
 """What this TensorFlow knows: op definitions and kernels."""
+
 import functools
 from typing import Any, List, Optional
 

@@ -1,4 +1,5 @@
 """Takes over the points at which a tf.Session calls into TensorFlow's C library."""
+
 import contextlib
 import functools
 from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
@@ -15,7 +16,9 @@ BaseSession = session_lib.BaseSession
 CallableOptions = config_pb2.CallableOptions
 _STOCK_INIT = BaseSession.__init__
 _PASSES = (
-    "auto_mixed_precision", "auto_mixed_precision_mkl", "auto_mixed_precision_onednn_bfloat16",
+    "auto_mixed_precision",
+    "auto_mixed_precision_mkl",
+    "auto_mixed_precision_onednn_bfloat16",
     "auto_mixed_precision_cpu",
 )
 
@@ -79,7 +82,7 @@ def _names(outputs: Any) -> Tuple[str, ...]:
     return tuple(["%s:%d" % (c_api.TF_OperationName(o.oper), o.index) for o in outputs])
 
 
-def _request(feeds: Any, fetches: Any, targets: Any) -> Request:
+def request_of(feeds: Any, fetches: Any, targets: Any) -> Request:
     return Request(_names(feeds), _names(fetches), tuple(map(c_api.TF_OperationName, targets)))
 
 
@@ -102,15 +105,21 @@ class Native:
 
     def run(self, call: Call, values: Sequence[Any], options: Any, metadata: Any) -> Any:
         return c_api.TF_SessionRun_wrapper(
-            self._session._session, options, dict(zip(call.feeds, values)), call.fetches,
-            call.targets, metadata)
+            self._session._session,
+            options,
+            dict(zip(call.feeds, values)),
+            call.fetches,
+            call.targets,
+            metadata,
+        )
 
     def begin_partial_run(self, call: Call) -> Any:
         return c_api.TF_SessionPRunSetup_wrapper(self._session._session, *call)
 
     def continue_partial_run(self, handle: Any, call: Call, values: Sequence[Any]) -> Any:
         return c_api.TF_SessionPRun_wrapper(
-            self._session._session, handle, dict(zip(call.feeds, values)), call.fetches)
+            self._session._session, handle, dict(zip(call.feeds, values)), call.fetches
+        )
 
     def make_callable(self, options: Any) -> Any:
         """A handle, which lives until the Session closes."""
@@ -156,24 +165,26 @@ class Driven:
         try:
             if driver.has_nothing_to_do():
                 return c_api.TF_SessionRun_wrapper(
-                    self._session, options, feeds, fetches, targets, metadata)
-            request = _request(feeds, fetches, targets)
+                    self._session, options, feeds, fetches, targets, metadata
+                )
+            request = request_of(feeds, fetches, targets)
             return driver.run(self, request, list(feeds.values()), options, metadata)
         except tf.errors.OpError as caught:
             error = caught
-        request = _request(feeds, fetches, targets)
+        request = request_of(feeds, fetches, targets)
         return driver.recover(self, error, request, list(feeds.values()), options, metadata)
 
     def _call_tf_sessionprun(self, handle: Any, feeds: Any, fetches: Any) -> Any:
-        request = _request(feeds, fetches, ())
+        request = request_of(feeds, fetches, ())
         return self._mpcompat_driver.continue_partial_run(
-            self, handle, request, list(feeds.values()))
+            self, handle, request, list(feeds.values())
+        )
 
     def _do_call(self, function: Any, *args: Any) -> Any:
         # partial_run_setup has no hook of its own; this closure is its last step.
         if function.__name__ == "_setup_fn":
             self._extend_graph()
-            function, args = self._mpcompat_driver.begin_partial_run, (self, _request(*args[1:]))
+            function, args = self._mpcompat_driver.begin_partial_run, (self, request_of(*args[1:]))
         return super()._do_call(function, *args)  # type: ignore
 
     def _make_callable_from_options(self, options: Any) -> Any:
@@ -204,5 +215,6 @@ def stock_callable(session: Any, options: Any) -> Any:
 def handles_in(graph: Any, request: Request) -> Call:
     """A Request's handles in an ordinary tf.Graph."""
     feeds, fetches = (
-        [graph.get_tensor_by_name(name)._as_tf_output() for name in names] for names in request[:2])
+        [graph.get_tensor_by_name(name)._as_tf_output() for name in names] for names in request[:2]
+    )
     return Call(feeds, fetches, [graph.get_operation_by_name(n)._c_op for n in request.targets])

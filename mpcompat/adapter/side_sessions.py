@@ -1,4 +1,5 @@
 """Sessions that work beside a user's own, and that no block, watcher or log line knows of."""
+
 import contextlib
 from typing import Any, Callable, Iterator, List, Sequence, Tuple
 
@@ -26,7 +27,7 @@ class _Recorded(Exception):
 
 
 def _record(options: Any, feeds: Any, fetches: Any, targets: Any, metadata: Any) -> None:
-    raise _Recorded(sessions._request(feeds, fetches, targets), list(feeds.values()))
+    raise _Recorded(sessions.request_of(feeds, fetches, targets), list(feeds.values()))
 
 
 def parse_run(session: Any, fetches: Any, feed_dict: Any) -> Tuple[Request, List[Any]]:
@@ -55,10 +56,12 @@ def around_runs(wrapper: Callable[[Any, Request, List[Any], Proceed], None]) -> 
         def proceed(extra: Sequence[str]) -> List[Any]:
             more = sessions.handles_in(session.graph, Request(fetches=tuple(extra))).fetches
             results.extend(before(session, options, feeds, list(fetches) + more, targets, meta))
-            return results[len(fetches):]
+            return results[len(fetches) :]
 
-        wrapper(session, sessions._request(feeds, fetches, targets), list(feeds.values()), proceed)
-        return results[:len(fetches)]
+        wrapper(
+            session, sessions.request_of(feeds, fetches, targets), list(feeds.values()), proceed
+        )
+        return results[: len(fetches)]
 
     Driven._call_tf_sessionrun = call  # type: ignore
     try:

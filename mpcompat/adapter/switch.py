@@ -1,4 +1,5 @@
 """TensorFlow's own enable_/disable_mixed_precision_graph_rewrite switch."""
+
 import contextlib
 from typing import Any, Iterator, Optional, Tuple
 
@@ -8,11 +9,15 @@ from tensorflow.python.training.experimental import mixed_precision_global_state
 
 from mpcompat.adapter import tf
 
-_FLAG = next(name for name in (
-    "_mixed_precision_graph_rewrite_is_enabled",  # 2.5 on
-    "mixed_precision_graph_rewrite_is_enabled",
-    "mixed_precision_is_enabled",  # 1.14
-) if hasattr(_state, name))
+_FLAG = next(
+    name
+    for name in (
+        "_mixed_precision_graph_rewrite_is_enabled",  # 2.5 on
+        "mixed_precision_graph_rewrite_is_enabled",
+        "mixed_precision_is_enabled",  # 1.14
+    )
+    if hasattr(_state, name)
+)
 _OPTION = "auto_mixed_precision"
 
 # The flag that Sessions read, and the optimizer option, which is None until someone sets it.

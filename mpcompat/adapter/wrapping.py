@@ -1,4 +1,5 @@
 """Tells when a script asks TensorFlow for its loss-scale wrapper."""
+
 import contextlib
 from typing import Any, Callable, Iterator
 

@@ -1,4 +1,5 @@
 """`mpcompat check`: find what TensorFlow's own rewrite would break, with no GPU."""
+
 import argparse
 import contextlib
 import os
@@ -14,24 +15,42 @@ from mpcompat.errors import UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 clean, 1 findings, 2 could not check."
     parser.add_argument(
-        "model", help="a .meta, .pb or .pbtxt file, a SavedModel, or a checkpoint folder")
+        "model", help="a .meta, .pb or .pbtxt file, a SavedModel, or a checkpoint folder"
+    )
     parser.add_argument(
-        "--run", action="append", default=[], type=_run, metavar="NAME=FETCH,FETCH",
-        help="a fetch set that the Session runs; may be repeated (default: inferred)")
+        "--run",
+        action="append",
+        default=[],
+        type=_run,
+        metavar="NAME=FETCH,FETCH",
+        help="a fetch set that the Session runs; may be repeated (default: inferred)",
+    )
     parser.add_argument(
-        "--feed", action="append", default=[], metavar="[RUN=]TENSOR,TENSOR",
-        help="tensors that one run, or every run, feeds besides its placeholders")
+        "--feed",
+        action="append",
+        default=[],
+        metavar="[RUN=]TENSOR,TENSOR",
+        help="tensors that one run, or every run, feeds besides its placeholders",
+    )
     parser.add_argument(
-        "--shape", action="append", default=[], type=_shape, metavar="TENSOR=SIZE,SIZE",
-        help="the shape of a fed tensor, for the memory forecast")
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="TENSOR=SIZE,SIZE",
+        help="the shape of a fed tensor, for the memory forecast",
+    )
     parser.add_argument("--batch", type=int, help="the batch size for the memory forecast")
     parser.add_argument("--budget", metavar="BYTES", help="the memory to fit in, such as 11GiB")
     parser.add_argument("--checkpoint", help="a checkpoint that the graph must be able to restore")
     parser.add_argument("--format", choices=("text", "json", "html"), default="text")
     parser.add_argument("--full", action="store_true", help="do not cut the text to one screen")
     parser.add_argument(
-        "--fail-on", choices=SEVERITIES, default=WARNING,
-        help="the least severity that gives exit status 1 (default: %(default)s)")
+        "--fail-on",
+        choices=SEVERITIES,
+        default=WARNING,
+        help="the least severity that gives exit status 1 (default: %(default)s)",
+    )
 
 
 def _run(text: str) -> Tuple[str, List[str]]:
@@ -59,7 +78,8 @@ def _feeds(flags: List[str], runs: Dict[str, Any]) -> Any:
             raise UsageError("--feed names the run %r. Define it with --run %s=..." % (run, run))
     by_run = {
         name: [tensor for run, _, text in pairs if run in ("", name) for tensor in _names(text)]
-        for name in runs or [""]}
+        for name in runs or [""]
+    }
     return (by_run if runs else by_run[""]) if flags else None
 
 
@@ -77,8 +97,14 @@ def execute(args: argparse.Namespace) -> int:
         from mpcompat.diagnostics.check import check
 
         report = check(
-            args.model, runs or None, feeds=feeds, shapes=dict(args.shape), batch=args.batch,
-            budget=args.budget, checkpoint=args.checkpoint)
+            args.model,
+            runs or None,
+            feeds=feeds,
+            shapes=dict(args.shape),
+            batch=args.batch,
+            budget=args.budget,
+            checkpoint=args.checkpoint,
+        )
     if args.format == "html":
         sys.stdout.buffer.write(report.to_html().encode("utf-8", "replace"))
     else:

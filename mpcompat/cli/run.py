@@ -1,4 +1,5 @@
 """`mpcompat run`: run an unedited script or module in mixed precision."""
+
 import argparse
 import atexit
 import contextlib
@@ -19,13 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module) [args]"
     add_precision_flags(parser)
     parser.add_argument(
-        "--check", action="store_true",
-        help="report what TensorFlow's own rewrite would do to the script's runs")
+        "--check",
+        action="store_true",
+        help="report what TensorFlow's own rewrite would do to the script's runs",
+    )
     parser.add_argument(
-        "--compare", action="store_true",
-        help="compare float32 with mixed precision on the script's first steps")
+        "--compare",
+        action="store_true",
+        help="compare float32 with mixed precision on the script's first steps",
+    )
     parser.add_argument(
-        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does"
+    )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
@@ -71,7 +77,8 @@ def _run_script(argv: List[str]) -> None:
     if not os.path.exists(argv[0]):
         raise UsageError(
             "There is no script %r in %s. Check the path; for a module, use -m."
-            % (argv[0], os.getcwd()))
+            % (argv[0], os.getcwd())
+        )
     sys.argv, sys.path[0] = argv, os.path.dirname(os.path.realpath(argv[0]))
     runpy.run_path(argv[0], run_name="__main__")
 
@@ -81,5 +88,6 @@ def _run_module(argv: List[str]) -> None:
     package = argv[0].partition(".")[0]
     if importlib.util.find_spec(package) is None or importlib.util.find_spec(argv[0]) is None:
         raise UsageError(
-            "There is no module %r. Run from the folder that holds it, or install it." % argv[0])
+            "There is no module %r. Run from the folder that holds it, or install it." % argv[0]
+        )
     runpy.run_module(argv[0], run_name="__main__", alter_sys=True)

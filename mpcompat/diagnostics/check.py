@@ -1,4 +1,5 @@
 """`mpcompat.check`: what TensorFlow's own rewrite would do to a graph."""
+
 import numbers
 import os
 from typing import Any, List, Mapping, Optional, Tuple
@@ -18,8 +19,14 @@ from mpcompat.runtime.model_files import load_model
 
 
 def check(
-    graph: Any, runs: Any = None, *, feeds: Any = None, shapes: Optional[Mapping[Any, Any]] = None,
-    batch: Optional[int] = None, budget: Any = None, checkpoint: Any = None,
+    graph: Any,
+    runs: Any = None,
+    *,
+    feeds: Any = None,
+    shapes: Optional[Mapping[Any, Any]] = None,
+    batch: Optional[int] = None,
+    budget: Any = None,
+    checkpoint: Any = None,
 ) -> Report:
     """Reports what TensorFlow's rewrite would do on a V100. Runs nothing of the model.
 
@@ -44,8 +51,10 @@ def check(
         title, name = "%s: %s" % (title, file.path), str(file.path)
         checkpoint = checkpoint or file.checkpoint
         if len(file.meta_graphs) > 1:
-            notes.append("Of its %d graphs, the largest was checked (tags: %s)." % (
-                len(file.meta_graphs), ", ".join(graph.meta_info_def.tags)))
+            notes.append(
+                "Of its %d graphs, the largest was checked (tags: %s)."
+                % (len(file.meta_graphs), ", ".join(graph.meta_info_def.tags))
+            )
     model = Model(graph, name)
     chosen = resolve_runs(model, runs, feeds, shapes or {})
     inspection = Inspection(model, Settings(batch, budget, checkpoint and str(checkpoint)))
@@ -58,9 +67,16 @@ def check(
     table, memory = _memory(inspection)
     data = {
         "runs": [
-            {"name": run.name, "fetches": run.fetches, "feeds": list(run.feeds),
-             "inferred": runs is None} for run in chosen],
-        "memory": memory}
+            {
+                "name": run.name,
+                "fetches": run.fetches,
+                "feeds": list(run.feeds),
+                "inferred": runs is None,
+            }
+            for run in chosen
+        ],
+        "memory": memory,
+    }
     return Report(title, findings, notes, [table, scope_map(inspection, findings)], data)
 
 
@@ -82,6 +98,10 @@ def _memory(inspection: Inspection) -> Tuple[Table, Any]:
         sizes["peak"] = sum(sizes.values())
     rows = [[part] + [readable(parts[d][part]) for d in DTYPES] for part in PARTS + ("peak",)]
     title = "Memory of %s at batch %d, in float32 and under mpcompat" % (
-        plan.run.name, forecast.batch)
-    return (Table(title, ("",) + DTYPES, rows, forecast.caveat()),
-            {"run": plan.run.name, "batch": forecast.batch, "bytes": parts})
+        plan.run.name,
+        forecast.batch,
+    )
+    return (
+        Table(title, ("",) + DTYPES, rows, forecast.caveat()),
+        {"run": plan.run.name, "batch": forecast.batch, "bytes": parts},
+    )

@@ -1,4 +1,5 @@
 """`mpcompat.compare`: float32 against mixed precision, on the user's own weights and batch."""
+
 import math
 import numbers
 from typing import Any, Dict, List, Optional, Sequence
@@ -19,8 +20,14 @@ from mpcompat.runtime.keep_patterns import PatternCheck
 
 
 def compare(
-    sess: Any, fetches: Any, feed_dict: Any = None, *, dtype: Any = "auto",
-    keep_float32: Patterns = (), tolerance: Optional[float] = None, timed: bool = True,
+    sess: Any,
+    fetches: Any,
+    feed_dict: Any = None,
+    *,
+    dtype: Any = "auto",
+    keep_float32: Patterns = (),
+    tolerance: Optional[float] = None,
+    timed: bool = True,
 ) -> Comparison:
     """Makes one run in both precisions, on private copies. No variable of `sess` changes.
 
@@ -40,11 +47,14 @@ def compare(
     if session is None:
         raise UsageError(
             "compare needs an open Session or MonitoredSession, not %r. For an Estimator, use "
-            "`mpcompat run --compare`." % (sess,))
+            "`mpcompat run --compare`." % (sess,)
+        )
     if tolerance is not None and not (
-            isinstance(tolerance, numbers.Real) and 0 < tolerance < math.inf):
+        isinstance(tolerance, numbers.Real) and 0 < tolerance < math.inf
+    ):
         raise UsageError(
-            "The tolerance is a relative error above 0, such as 0.01, not %r." % (tolerance,))
+            "The tolerance is a relative error above 0, such as 0.01, not %r." % (tolerance,)
+        )
     own = Options.parse(dtype, keep_float32)
     options = with_session_options(session, own)
     target = target_for(session, options)
@@ -53,23 +63,33 @@ def compare(
     if not replica.compared:
         raise UsageError(
             "These fetches give nothing to compare. Pass numeric tensors that are not fed, or a "
-            "training op.")
+            "training op."
+        )
     if replica.writes_to_draw:
         raise UsageError(
             "This run changes %r before it reads an iterator, table or py_func, so that input "
             "cannot be taken without the change. Leave out the fetch that waits for the update, "
-            "or use `mpcompat run --compare`." % replica.writes_to_draw[0])
+            "or use `mpcompat run --compare`." % replica.writes_to_draw[0]
+        )
     inner = [
-        "%s/%s" % (node.name, body.name) for node in replica.view.nodes.values()
-        for body in replica.library.nodes_within(node)]
+        "%s/%s" % (node.name, body.name)
+        for node in replica.view.nodes.values()
+        for body in replica.library.nodes_within(node)
+    ]
     PatternCheck(own.keep_float32, fails_at_once=True).see(replica.view.nodes, inner)
 
     weights = read_weights(session, replica)
     drawn = session.run(list(map(full_name, replica.drawn)), feed_dict) if replica.drawn else []
     case = case_of(session, replica, weights, request, values, drawn)
     return carry_out(
-        "mpcompat compare", session.graph, case, target, options.keep_float32,
-        tolerance and float(tolerance), timed)
+        "mpcompat compare",
+        session.graph,
+        case,
+        target,
+        options.keep_float32,
+        tolerance and float(tolerance),
+        timed,
+    )
 
 
 def with_session_options(session: Any, options: Options) -> Options:
@@ -87,14 +107,19 @@ def read_weights(session: Any, replica: Replica) -> Dict[str, Any]:
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError) as error:
         raise UsageError(
             "A variable of this run has no value yet. Initialize or restore the model first. %s"
-            % error.message.partition("\n")[0]) from None
+            % error.message.partition("\n")[0]
+        ) from None
     # A fetched array may share its variable's memory.
     return {name: np.array(value) for name, value in values.items()}
 
 
 def case_of(
-    session: Any, replica: Replica, weights: Dict[str, Any], request: Request,
-    fed: Sequence[Any], drawn: List[Any],
+    session: Any,
+    replica: Replica,
+    weights: Dict[str, Any],
+    request: Request,
+    fed: Sequence[Any],
+    drawn: List[Any],
 ) -> Case:
     inputs = dict(zip(map(canonical, request.feeds), fed))
     for tensor, value in zip(replica.drawn, drawn):

@@ -1,4 +1,5 @@
 """The constants of a run."""
+
 from typing import Any, Iterable, Iterator, Tuple
 
 import numpy as np
@@ -15,5 +16,11 @@ def float32_constants(view: GraphView, names: Iterable[str]) -> Iterator[Tuple[s
         tensor = node.attr["value"].tensor if node.op == "Const" else None
         if tensor is not None and tensor.dtype == _FLOAT32:
             content = tensor.tensor_content
-            yield node.name, (
-                np.frombuffer(content, np.float32) if content else np.float32(tensor.float_val[:]))
+            yield (
+                node.name,
+                (
+                    np.frombuffer(content, np.float32)
+                    if content
+                    else np.float32(tensor.float_val[:])
+                ),
+            )

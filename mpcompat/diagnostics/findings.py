@@ -1,4 +1,5 @@
 """The parts of a report, as data."""
+
 import collections
 from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 

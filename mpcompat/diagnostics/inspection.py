@@ -1,4 +1,5 @@
 """Everything that a rule may ask about a model and its runs."""
+
 from typing import Dict, List, NamedTuple, Optional, Sequence, Set
 
 from mpcompat.adapter import grappler
@@ -62,7 +63,8 @@ class Inspection:
         run = plan.run
         if run.name not in self._forecasts:
             self._forecasts[run.name] = Forecast(
-                self.view, self.model.training, run.fetches, run.feeds, self.settings.batch)
+                self.view, self.model.training, run.fetches, run.feeds, self.settings.batch
+            )
         return self._forecasts[run.name]
 
     def largest(self) -> Plan:
@@ -79,8 +81,10 @@ class Inspection:
         """The IsFinite nodes by which a dynamic loss scale decides to skip a step."""
         view, backward = self.view, self.model.training.backward
         predicates = [
-            node.inputs[_PREDICATES[node.op]] for node in map(view.nodes.__getitem__, plan.nodes)
-            if node.op in _PREDICATES and node.name in backward]
+            node.inputs[_PREDICATES[node.op]]
+            for node in map(view.nodes.__getitem__, plan.nodes)
+            if node.op in _PREDICATES and node.name in backward
+        ]
 
         def through_logic(name: str) -> List[str]:
             node = view.nodes[name]
@@ -90,5 +94,9 @@ class Inspection:
         return sorted(name for name in found if view.nodes[name].op == "IsFinite")
 
     def data_descendants(self, names: Sequence[str]) -> Set[str]:
-        return reach(names, lambda name: [
-            user.name for user in self.view.users(name) if name in map(node_of, user.inputs)])
+        return reach(
+            names,
+            lambda name: [
+                user.name for user in self.view.users(name) if name in map(node_of, user.inputs)
+            ],
+        )

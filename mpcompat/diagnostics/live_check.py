@@ -1,4 +1,5 @@
 """`mpcompat run --check`: checks each fetch set of a script when it first runs."""
+
 import contextlib
 import sys
 import threading
@@ -23,8 +24,15 @@ from mpcompat.runtime.block import watch_runs
 MAX_RUNS = 16
 
 _CHECKPOINT_OPS = {"SaveV2", "RestoreV2"}
-_MODEL_OPS = ALL_PRODUCTS | {"TensorArrayV3", "While", "StatelessWhile", "If", "StatelessIf",
-                             "PartitionedCall", "StatefulPartitionedCall"}
+_MODEL_OPS = ALL_PRODUCTS | {
+    "TensorArrayV3",
+    "While",
+    "StatelessWhile",
+    "If",
+    "StatelessIf",
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+}
 
 
 class _History:
@@ -43,7 +51,7 @@ class _History:
             self.inspection, self.version = Inspection(Model(graph), settings), graph.version
             self.inspection.plans = earlier  # new nodes cannot change what a run needs
         self.inspection.settings = settings
-        for run in self.runs[len(self.inspection.plans):]:
+        for run in self.runs[len(self.inspection.plans) :]:
             self.inspection.add(run)
         return self.inspection
 
@@ -74,7 +82,7 @@ class _Checker:
 
     def _check(self, graph: Any, history: _History, request: Any, values: Any) -> None:
         fetches = request.fetches + request.targets
-        ops = _ops_behind(graph, fetches, set(request.feeds))
+        ops = ops_behind(graph, fetches, set(request.feeds))
         if ops & _MODEL_OPS:
             if len(history.runs) == MAX_RUNS:
                 raise UsageError("It has run more than %d fetch sets." % MAX_RUNS)
@@ -89,15 +97,18 @@ class _Checker:
         self.findings += new
         if new:
             notes = [method_of(inspection), "Runs: " + describe(history.runs)]
-            print(Report("mpcompat check: without mpcompat, this script would meet", new, notes),
-                  end="\n\n", file=sys.stderr)
+            print(
+                Report("mpcompat check: without mpcompat, this script would meet", new, notes),
+                end="\n\n",
+                file=sys.stderr,
+            )
 
 
 def _identity(finding: Finding) -> Any:
     return finding.code, finding.details.get("array") or finding.nodes[:1]
 
 
-def _ops_behind(graph: Any, fetches: Any, fed: Set[str]) -> Set[str]:
+def ops_behind(graph: Any, fetches: Any, fed: Set[str]) -> Set[str]:
     """Walks the tf.Graph itself, so that a run of an initializer costs no copy of it."""
 
     def needs(name: str) -> List[str]:
@@ -116,5 +127,8 @@ def checking_runs() -> Iterator[List[Finding]]:
         with on_wrapping(checker.note_wrapper), watch_runs(checker):
             yield checker.findings
     finally:
-        print("mpcompat check: %s in %s." % (
-            tally(checker.findings), counted(checker.count, "fetch set")), file=sys.stderr)
+        print(
+            "mpcompat check: %s in %s."
+            % (tally(checker.findings), counted(checker.count, "fetch set")),
+            file=sys.stderr,
+        )

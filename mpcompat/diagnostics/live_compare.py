@@ -1,4 +1,5 @@
 """`mpcompat run --compare`: compares each fetch set of a script when it first runs."""
+
 import contextlib
 import sys
 import threading
@@ -12,7 +13,7 @@ from mpcompat.diagnostics.compare import case_of, read_weights, target_for, with
 from mpcompat.diagnostics.comparison.outcome import TOLERANCES, Comparison, carry_out
 from mpcompat.diagnostics.comparison.replica import Replica, full_name
 from mpcompat.diagnostics.findings import counted, some, tally
-from mpcompat.diagnostics.live_check import _ops_behind
+from mpcompat.diagnostics.live_check import ops_behind
 from mpcompat.errors import UsageError
 from mpcompat.policy.options import Options, Patterns
 from mpcompat.policy.products import ALL_PRODUCTS
@@ -21,8 +22,14 @@ from mpcompat.runtime.block import watch_runs
 # Training, evaluation, and each with summaries.
 MAX_COMPARISONS = 4
 
-_CALLS = {"While", "StatelessWhile", "If", "StatelessIf", "PartitionedCall",
-          "StatefulPartitionedCall"}
+_CALLS = {
+    "While",
+    "StatelessWhile",
+    "If",
+    "StatelessIf",
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+}
 
 
 class _Comparer:
@@ -48,8 +55,10 @@ class _Comparer:
         """Catches the callables that Keras uses, whose fetches are fixed."""
         replica = self._replica(session, request)
         if replica and replica.drawn:
-            _say("skipped a callable that reads %s. Call mpcompat.compare on its fetches."
-                 % some(replica.drawn))
+            _say(
+                "skipped a callable that reads %s. Call mpcompat.compare on its fetches."
+                % some(replica.drawn)
+            )
         elif replica:
             weights = self._weights(session, replica)
             if weights is not None:
@@ -62,7 +71,7 @@ class _Comparer:
             if self._attempts == MAX_COMPARISONS or request in seen:
                 return None
             seen.add(request)
-            ops = _ops_behind(session.graph, request.fetches + request.targets, set(request.feeds))
+            ops = ops_behind(session.graph, request.fetches + request.targets, set(request.feeds))
             if not ops & (ALL_PRODUCTS | _CALLS):
                 return None
             try:
@@ -86,16 +95,27 @@ class _Comparer:
             return None
 
     def _compare(
-        self, session: Any, request: Request, replica: Replica, weights: Any,
-        values: Sequence[Any], drawn: List[Any],
+        self,
+        session: Any,
+        request: Request,
+        replica: Replica,
+        weights: Any,
+        values: Sequence[Any],
+        drawn: List[Any],
     ) -> None:
         options = with_session_options(session, self._options)
         title = "mpcompat compare: " + some(request.targets + request.fetches)
         try:
             target = target_for(session, options)
             report = carry_out(
-                title, session.graph, case_of(session, replica, weights, request, values, drawn),
-                target, options.keep_float32, TOLERANCES[target.dtype], timed=True)
+                title,
+                session.graph,
+                case_of(session, replica, weights, request, values, drawn),
+                target,
+                options.keep_float32,
+                TOLERANCES[target.dtype],
+                timed=True,
+            )
         except (UsageError, tf.errors.OpError) as error:  # such as a copy that does not fit
             _say("skipped a run. %s" % error)
         else:

@@ -1,4 +1,5 @@
 """The graph under inspection, whichever form it came in."""
+
 import os
 import re
 from typing import Any, List, Optional, Tuple
@@ -19,7 +20,8 @@ from mpcompat.runtime.model_files import require_ops
 MAX_NODES = 500000
 
 _FRAMEWORK = re.compile(
-    r"[/\\](tensorflow(_core|_estimator)?|(tf_)?keras)[/\\](python|contrib|src)")
+    r"[/\\](tensorflow(_core|_estimator)?|(tf_)?keras)[/\\](python|contrib|src)"
+)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -60,8 +62,10 @@ class Model:
     def source(self, node: str) -> Optional[str]:
         """The line of the user's code that made a node."""
         own = (
-            "%s:%d" % (file, line) for file, line in reversed(self.stack(node))
-            if not _FRAMEWORK.search(file) and not file.startswith((_PACKAGE, "<frozen")))
+            "%s:%d" % (file, line)
+            for file, line in reversed(self.stack(node))
+            if not _FRAMEWORK.search(file) and not file.startswith((_PACKAGE, "<frozen"))
+        )
         return next(own, None)
 
     def _inline_loops(self) -> None:
@@ -71,7 +75,8 @@ class Model:
             editor.open = dict.fromkeys(self.view.nodes)
             inline_loops(editor, self.library)
             self.graph_def = tf.GraphDef(
-                versions=self.graph_def.versions, library=self.graph_def.library)
+                versions=self.graph_def.versions, library=self.graph_def.library
+            )
             for node in self.view.nodes.values():
                 node.write(self.graph_def.node)
 
@@ -81,13 +86,15 @@ def _graph_def(graph: Any, name: str) -> Any:
     if not isinstance(graph, (tf.Graph, tf.GraphDef, tf.MetaGraphDef)):
         raise TypeError(
             "check takes a tf.Graph, GraphDef, MetaGraphDef or path, not %s. For a Session, pass "
-            "sess.graph." % type(graph).__name__)
+            "sess.graph." % type(graph).__name__
+        )
     source = getattr(graph, "graph_def", graph)
     count = graph.version if isinstance(graph, tf.Graph) else len(source.node)
     if not 0 < count <= MAX_NODES:
         raise UsageError(
             "{} has {:,} nodes, and check takes 1 to {:,}. Give it the graph of one built model; "
-            "tf.graph_util.extract_sub_graph cuts a large one down.".format(name, count, MAX_NODES))
+            "tf.graph_util.extract_sub_graph cuts a large one down.".format(name, count, MAX_NODES)
+        )
     if isinstance(graph, tf.Graph):
         return graph.as_graph_def()
     copy = tf.GraphDef()

@@ -1,4 +1,5 @@
 """What TensorFlow's own rewrite makes of one run."""
+
 from typing import List, NamedTuple, Optional, Set
 
 from mpcompat.adapter import grappler, tf
@@ -46,8 +47,10 @@ def needed_by(model: Model, run: Run) -> List[str]:
 def blocking_feeds(model: Model, run: Run) -> List[str]:
     """A Session runs Grappler only if every fed tensor states its own dtype and shape."""
     return [
-        name for name in run.feeds
-        if split_tensor(name)[1] or not {"dtype", "shape"} <= set(model.view.producer(name).attr)]
+        name
+        for name in run.feeds
+        if split_tensor(name)[1] or not {"dtype", "shape"} <= set(model.view.producer(name).attr)
+    ]
 
 
 def observe(model: Model, run: Run, nodes: List[str]) -> Plan:
@@ -65,17 +68,23 @@ def observe(model: Model, run: Run, nodes: List[str]) -> Plan:
     except (tf.errors.OpError, ValueError) as error:
         raise UsageError(
             "TensorFlow cannot optimize the run %r: %s"
-            % (run.name, getattr(error, "message", error))) from None
+            % (run.name, getattr(error, "message", error))
+        ) from None
     result = GraphView.from_graph_def(optimized)
     alive = result.ancestors((n for n in map(node_of, run.fetches) if n in result.nodes), run.feeds)
     kept = alive.intersection(nodes)
     half = {name for name in kept if _is_half(result, name) and not _is_half(view, name)}
     fixed = set(map(node_of, preserve))
     expected = [
-        name for name in nodes
-        if name in kept and view.nodes[name].op in ALWAYS and name not in fixed
-        and view.nodes[name].dtype() == "float32" and not is_on_cpu(model, name)
-        and has_kernel(view.nodes[name].op, "GPU", "float16")]
+        name
+        for name in nodes
+        if name in kept
+        and view.nodes[name].op in ALWAYS
+        and name not in fixed
+        and view.nodes[name].dtype() == "float32"
+        and not is_on_cpu(model, name)
+        and has_kernel(view.nodes[name].op, "GPU", "float16")
+    ]
     # The pass only logs a failure. It shows as a float32 MatMul or Conv2D, which it never keeps.
     if half or not any(view.nodes[name].op in ("MatMul", "Conv2D") for name in expected):
         return Plan(run, nodes, kept, half)

@@ -1,4 +1,5 @@
 """What `check` and `compare` return."""
+
 import json
 from typing import Any, Iterable, Mapping, Optional
 
@@ -10,8 +11,12 @@ class Report:
     """Findings, worst first, with tables and figures. `data` joins the top level of the JSON."""
 
     def __init__(
-        self, title: str, findings: Iterable[Finding], notes: Iterable[str] = (),
-        sections: Iterable[Section] = (), data: Optional[Mapping[str, Any]] = None,
+        self,
+        title: str,
+        findings: Iterable[Finding],
+        notes: Iterable[str] = (),
+        sections: Iterable[Section] = (),
+        data: Optional[Mapping[str, Any]] = None,
     ) -> None:
         self.title = title
         self.findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

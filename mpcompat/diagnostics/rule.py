@@ -1,4 +1,5 @@
 """What a rule is. Each file of `rules/` defines one, as RULE."""
+
 import importlib
 import pkgutil
 import textwrap
@@ -37,38 +38,64 @@ class Rule(NamedTuple):
         for hit in self.detect(inspection):
             severity = hit.severity or self.severity
             # Several runs may show the same fault.
-            found.setdefault((tuple(hit.nodes), severity), Finding(
-                self.code, WARNING if possible and severity == ERROR else severity,
-                tuple(hit.nodes), "Possible on TensorFlow 1.14 to 2.0: " * possible + hit.message,
-                tuple(self.cures if hit.cures is None else hit.cures), hit.group,
-                inspection.model.source(hit.nodes[0]) if hit.nodes else None, possible,
-                hit.details or {}))
+            found.setdefault(
+                (tuple(hit.nodes), severity),
+                Finding(
+                    self.code,
+                    WARNING if possible and severity == ERROR else severity,
+                    tuple(hit.nodes),
+                    "Possible on TensorFlow 1.14 to 2.0: " * possible + hit.message,
+                    tuple(self.cures if hit.cures is None else hit.cures),
+                    hit.group,
+                    inspection.model.source(hit.nodes[0]) if hit.nodes else None,
+                    possible,
+                    hit.details or {},
+                ),
+            )
         return sorted(found.values(), key=lambda finding: finding.group)
 
 
 def all_rules() -> List[Rule]:
     modules = [name for _, name, _ in pkgutil.iter_modules(rules.__path__)]
     found = [importlib.import_module("%s.%s" % (rules.__name__, name)).RULE for name in modules]
-    return sorted(found, key=lambda rule: (
-        SEVERITIES.index(rule.severity), rule.code != "dtype-conflict", rule.code))
+    return sorted(
+        found,
+        key=lambda rule: (
+            SEVERITIES.index(rule.severity),
+            rule.code != "dtype-conflict",
+            rule.code,
+        ),
+    )
 
 
 def manual() -> str:
     """The text of docs/rules.md."""
     lines = [
-        "# Rules", "",
+        "# Rules",
+        "",
         "What [`mpcompat check`](check.md) reports. This page is generated from the rules:",
-        "`python -m mpcompat.diagnostics.rule > docs/rules.md`.", "",
-        "| Code | Severity | Meaning |", "|---|---|---|"]
+        "`python -m mpcompat.diagnostics.rule > docs/rules.md`.",
+        "",
+        "| Code | Severity | Meaning |",
+        "|---|---|---|",
+    ]
     lines += [
         "| [`{0}`](#{0}) | {1} | {2} |".format(rule.code, rule.severity, rule.summary)
-        for rule in all_rules()]
+        for rule in all_rules()
+    ]
     for rule in all_rules():
         lines += ["", "## " + rule.code, "", textwrap.dedent(rule.explanation).strip(), ""]
         lines += [
-            textwrap.fill(cure, 100, initial_indent="- ", subsequent_indent="  ",
-                          break_long_words=False, break_on_hyphens=False)
-            for cure in rule.cures]
+            textwrap.fill(
+                cure,
+                100,
+                initial_indent="- ",
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            for cure in rule.cures
+        ]
     return "\n".join(lines)
 
 

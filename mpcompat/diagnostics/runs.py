@@ -1,4 +1,5 @@
 """The fetch sets to check: those that the user names, or those that the graph suggests."""
+
 import difflib
 import re
 from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Set, Tuple
@@ -19,7 +20,15 @@ from mpcompat.policy.products import ALL_PRODUCTS
 _MAX_TRAINING_RUNS = 3
 # Nodes that TensorFlow leaves unused as a by-product. Nobody fetches them.
 _LEFTOVERS = {
-    "Switch", "RefSwitch", "Shape", "ShapeN", "Size", "Rank", "TensorArraySizeV3", "Assert", "NoOp",
+    "Switch",
+    "RefSwitch",
+    "Shape",
+    "ShapeN",
+    "Size",
+    "Rank",
+    "TensorArraySizeV3",
+    "Assert",
+    "NoOp",
 }
 
 
@@ -39,7 +48,8 @@ def resolve_runs(model: Model, runs: Any, feeds: Any, shapes: Mapping[Any, Any])
     if not runs:
         raise UsageError("`runs` is empty. Name at least one, or leave it out to infer them.")
     by_run = isinstance(feeds, Mapping) and any(
-        isinstance(key, str) and key in runs for key in feeds)
+        isinstance(key, str) and key in runs for key in feeds
+    )
     for name in feeds if by_run else ():
         if name not in runs:
             raise UsageError("Feeds are given for %r, but the runs are %s." % (name, list(runs)))
@@ -74,11 +84,13 @@ def _checked(model: Model, item: Any) -> str:
         close = sorted(model.own_nodes, key=lambda other: (node not in other, len(other), other))
         near = difflib.get_close_matches(node, close[:5000], n=3, cutoff=0)
         raise UsageError(
-            "The graph has no %r. The nearest names are %s." % (name, ", ".join(map(repr, near))))
+            "The graph has no %r. The nearest names are %s." % (name, ", ".join(map(repr, near)))
+        )
     if port and int(port) >= model.output_count(node):
         raise UsageError(
             "The graph has no %r: %r has %d outputs. To run it as an op, leave the number out."
-            % (name, node, model.output_count(node)))
+            % (name, node, model.output_count(node))
+        )
     return name
 
 
@@ -116,8 +128,10 @@ def _feeds(
 def _check_shape(model: Model, name: str, shape: Shape) -> None:
     node = model.view.producer(name)
     own = declared(node)[0].shape if node.op in PLACEHOLDERS else None
-    if shape is not None and own is not None and (
-        len(own) != len(shape) or any(a not in (None, b) for a, b in zip(own, shape))
+    if (
+        shape is not None
+        and own is not None
+        and (len(own) != len(shape) or any(a not in (None, b) for a, b in zip(own, shape)))
     ):
         raise UsageError("%r has the shape %s, which %s does not fit." % (name, own, shape))
 
@@ -126,8 +140,14 @@ def _inferred(model: Model) -> Dict[str, List[str]]:
     view = model.view
     updates = [node.name for nodes in model.training.updates.values() for node in nodes]
     steps = _ends(model, view.descendants(updates))
-    runs = {"train": steps} if len(steps) > _MAX_TRAINING_RUNS else {
-        "train_%d" % (index + 1) if index else "train": [step] for index, step in enumerate(steps)}
+    runs = (
+        {"train": steps}
+        if len(steps) > _MAX_TRAINING_RUNS
+        else {
+            "train_%d" % (index + 1) if index else "train": [step]
+            for index, step in enumerate(steps)
+        }
+    )
     for key in sorted(model.signatures):
         outputs = [info.name for info in model.signatures[key].outputs.values() if info.name]
         if outputs and not key.startswith("__"):
@@ -139,7 +159,8 @@ def _inferred(model: Model) -> Dict[str, List[str]]:
     if not runs:
         raise UsageError(
             "The graph has no training step and no result to infer runs from. Name them, as in "
-            "--run train=step,loss:0.")
+            "--run train=step,loss:0."
+        )
     return runs
 
 
@@ -149,38 +170,54 @@ def _ends(model: Model, names: Set[str]) -> List[str]:
     conds = {name.rpartition("/")[0] for name in view.nodes if name.endswith("/pred_id")}
 
     def in_branch(name: str) -> bool:
-        return not conds.isdisjoint(scopes_of(name)[view.nodes[name].op == "Merge":])
+        return not conds.isdisjoint(scopes_of(name)[view.nodes[name].op == "Merge" :])
 
     useful = view.ancestors(
-        name for name in names
-        if name in model.own_nodes and not model.frames.of(name) and not in_branch(name)
-        and (view.nodes[name].op not in _LEFTOVERS or view.nodes[name].controls))
+        name
+        for name in names
+        if name in model.own_nodes
+        and not model.frames.of(name)
+        and not in_branch(name)
+        and (view.nodes[name].op not in _LEFTOVERS or view.nodes[name].controls)
+    )
     ends = [
-        node for name, node in view.nodes.items() if name in names and name in useful
-        and not any(user.name in useful and user.name in names for user in view.users(name))]
+        node
+        for name, node in view.nodes.items()
+        if name in names
+        and name in useful
+        and not any(user.name in useful and user.name in names for user in view.users(name))
+    ]
     # A loop exits with its counter and every state, though its user reads only some.
     used = {
         model.frames.of(view.nodes[name].inputs[0])
         for name in view.ancestors(node.name for node in ends if node.op not in EXITS)
-        if view.nodes[name].op in EXITS}
+        if view.nodes[name].op in EXITS
+    }
     return [
-        node.name for node in ends
-        if node.op not in EXITS or model.frames.of(node.inputs[0]) not in used]
+        node.name
+        for node in ends
+        if node.op not in EXITS or model.frames.of(node.inputs[0]) not in used
+    ]
 
 
 def _results(model: Model) -> List[str]:
     """The last tensors of the forward pass."""
     view, training = model.view, model.training
     products = [
-        name for name, node in view.nodes.items() if node.op in ALL_PRODUCTS
-        or any(inner.op in ALL_PRODUCTS for inner in model.library.nodes_within(node))]
+        name
+        for name, node in view.nodes.items()
+        if node.op in ALL_PRODUCTS
+        or any(inner.op in ALL_PRODUCTS for inner in model.library.nodes_within(node))
+    ]
     writers = [node.name for nodes in training.writers.values() for node in nodes]
     excluded = training.backward | view.descendants(writers)
 
     def onward(name: str) -> List[str]:
         return [
-            user.name for user in view.users(name)
-            if user.name not in excluded and "Summary" not in user.op and not _scales(user.name)]
+            user.name
+            for user in view.users(name)
+            if user.name not in excluded and "Summary" not in user.op and not _scales(user.name)
+        ]
 
     def _scales(name: str) -> bool:
         return any("loss_scale" in _read_variable(model, t) for t in view.nodes[name].inputs)

@@ -1,4 +1,5 @@
 """A picture of the model by name scope: precision, memory and findings."""
+
 import collections
 import re
 from html import escape
@@ -66,9 +67,11 @@ def scope_map(inspection: Inspection, findings: Iterable[Finding]) -> Figure:
     head = '<div class="scope">%s</div>' % "".join("<b>%s</b>" % title for title in titles)
     rows = _rows(root, 0, root.counts["bytes"], _MAX_ROWS)
     return Figure(
-        "The model by scope", '<div class="scopes">%s%s</div>' % (head, rows),
+        "The model by scope",
+        '<div class="scopes">%s%s</div>' % (head, rows),
         "The nodes that the runs need, with the precision and memory of %s. Gradients count "
-        "towards their forward scope. Click a row to open it." % inspection.largest().run.name)
+        "towards their forward scope. Click a row to open it." % inspection.largest().run.name,
+    )
 
 
 def _rows(scope: _Scope, depth: int, total: int, room: int) -> str:
@@ -95,13 +98,19 @@ def _rows(scope: _Scope, depth: int, total: int, room: int) -> str:
     inner = [_rows(c, depth + 1, total, spare * c.counts["nodes"] // nodes) for c in children]
     is_open = not depth or scope.counts["error"] > 0 or scope.counts["bytes"] > total / 2
     return '<details%s><summary class="scope">%s</summary>%s</details>' % (
-        " open" * is_open, cells, "".join(inner))
+        " open" * is_open,
+        cells,
+        "".join(inner),
+    )
 
 
 def _cells(name: str, counts: Any, depth: int, total: int) -> str:
     def bar(kind: str, part: int, whole: int, label: str) -> str:
         return '<span class="bar %s"><i style="width:%.1f%%"></i></span>%s' % (
-            kind, 100 * part / whole, label)
+            kind,
+            100 * part / whole,
+            label,
+        )
 
     half, products, size = counts["half"], counts["products"], counts["bytes"]
     cells = [
@@ -110,6 +119,12 @@ def _cells(name: str, counts: Any, depth: int, total: int) -> str:
         bar("", size, total, readable(size)) if size else "",
         " ".join(
             '<span class="badge {0}" title="{0}">{1} {2}</span>'.format(s, counts[s], s[0].upper())
-            for s in SEVERITIES if counts[s])]
+            for s in SEVERITIES
+            if counts[s]
+        ),
+    ]
     return '<span style="--depth:%d">%s</span>%s' % (
-        depth, escape(name), "".join("<span>%s</span>" % cell for cell in cells))
+        depth,
+        escape(name),
+        "".join("<span>%s</span>" % cell for cell in cells),
+    )

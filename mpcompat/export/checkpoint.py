@@ -1,4 +1,5 @@
 """A model's checkpoint, as its Saver sees it."""
+
 import contextlib
 from typing import Any, Container, Dict, Iterable, List, Mapping, NamedTuple, Optional
 
@@ -28,8 +29,10 @@ class Saver:
         own = view.ancestors(name for name in ends if name in view.nodes)
         self._view = view
         self._nodes = [
-            node for node in view.nodes.values()
-            if node.name in own and node.op in ("RestoreV2", "SaveV2")]
+            node
+            for node in view.nodes.values()
+            if node.name in own and node.op in ("RestoreV2", "SaveV2")
+        ]
         self.entries: List[Entry] = []
         self.variables: Dict[str, Entry] = {}
         for node in self._nodes:
@@ -46,11 +49,13 @@ class Saver:
             for port in (port for port, entry in enumerate(entries) if entry.key in keys):
                 if node.op == "SaveV2":
                     inputs[3 + port] = editor.add(
-                        node, "Cast", inputs[3 + port], SrcT="float32", DstT=dtype)
+                        node, "Cast", inputs[3 + port], SrcT="float32", DstT=dtype
+                    )
                 else:
                     stored = output(node.name, port)
                     editor.redirect(
-                        stored, editor.add(node, "Cast", stored, SrcT=dtype, DstT="float32"))
+                        stored, editor.add(node, "Cast", stored, SrcT=dtype, DstT="float32")
+                    )
             dtypes = tuple(dtype if entry.key in keys else entry.dtype for entry in entries)
             editor.put(with_attrs(node._replace(inputs=tuple(inputs)), dtypes=dtypes))
 
@@ -58,7 +63,8 @@ class Saver:
         keys, parts = map(self._view.constant, node.inputs[1:3])
         return [
             Entry(key.decode(), part.decode(), tf.as_dtype(enum).name)
-            for key, part, enum in zip(keys, parts, node.attr["dtypes"].list.type)]
+            for key, part, enum in zip(keys, parts, node.attr["dtypes"].list.type)
+        ]
 
     def _restored_by(self, tensor: str) -> Optional[str]:
         for user in self._view.consumers(tensor):
@@ -74,25 +80,34 @@ def read(prefix: str, entries: Iterable[Entry]) -> Dict[Entry, Any]:
     keys, parts, dtypes = zip(*wanted)
     with tf.Graph().as_default():
         tensors = tf.raw_ops.RestoreV2(
-            prefix=prefix, tensor_names=keys, shape_and_slices=parts,
-            dtypes=list(map(tf.as_dtype, dtypes)))
+            prefix=prefix,
+            tensor_names=keys,
+            shape_and_slices=parts,
+            dtypes=list(map(tf.as_dtype, dtypes)),
+        )
         try:
             values = _run(tensors, {})
         except tf.errors.OpError as error:
             raise UsageError(
                 "The checkpoint %s does not fit its graph: %s. Save or copy the model again."
-                % (prefix, error.message.partition("\n")[0])) from None
-    return {entry: np.array(value, tf.as_dtype(entry.dtype).as_numpy_dtype)
-            for entry, value in zip(wanted, values)}
+                % (prefix, error.message.partition("\n")[0])
+            ) from None
+    return {
+        entry: np.array(value, tf.as_dtype(entry.dtype).as_numpy_dtype)
+        for entry, value in zip(wanted, values)
+    }
 
 
 def write(prefix: str, values: Mapping[Entry, Any]) -> None:
     keys, parts, dtypes = zip(*values)
     with tf.Graph().as_default():
         tensors = [tf.placeholder(dtype) for dtype in dtypes]
-        _run(tf.raw_ops.SaveV2(
-            prefix=prefix, tensor_names=keys, shape_and_slices=parts, tensors=tensors),
-            dict(zip(tensors, values.values())))
+        _run(
+            tf.raw_ops.SaveV2(
+                prefix=prefix, tensor_names=keys, shape_and_slices=parts, tensors=tensors
+            ),
+            dict(zip(tensors, values.values())),
+        )
 
 
 def _run(fetches: Any, feeds: Any) -> Any:

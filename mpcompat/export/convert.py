@@ -1,4 +1,5 @@
 """Converts a saved model to one that runs in mixed precision without mpcompat."""
+
 import shutil
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Set
@@ -29,8 +30,14 @@ Values = Dict[Entry, Any]
 
 
 def convert(
-    model: Any, out: Any, *, dtype: Any, keep_float32: Patterns = (), ema: bool = False,
-    half_weights: bool = False, outputs: Sequence[str] = (),
+    model: Any,
+    out: Any,
+    *,
+    dtype: Any,
+    keep_float32: Patterns = (),
+    ema: bool = False,
+    half_weights: bool = False,
+    outputs: Sequence[str] = (),
 ) -> None:
     """Writes `out`: a frozen graph if it ends in .pb or .pbtxt, else a folder of the model's kind.
 
@@ -42,11 +49,14 @@ def convert(
     options = Options.parse(dtype, keep_float32)
     if options.dtype not in ("float16", "bfloat16"):
         raise UsageError(
-            "Choose --dtype float16 or bfloat16: the model may run on another machine than this.")
+            "Choose --dtype float16 or bfloat16: the model may run on another machine than this."
+        )
     source, frozen = load_model(model), Path(out).suffix in _FROZEN_SUFFIXES
     if not frozen and (outputs or source.kind == GRAPH_DEF):
-        raise UsageError("%s gives a frozen graph, so end the output's name in .pb." % (
-            "--outputs" if outputs else "A GraphDef"))
+        raise UsageError(
+            "%s gives a frozen graph, so end the output's name in .pb."
+            % ("--outputs" if outputs else "A GraphDef")
+        )
     half = options.dtype if half_weights else None
     try:
         path = Path(out).resolve()
@@ -61,15 +71,19 @@ def convert(
         cause = getattr(error, "message", None) or str(error)
         raise UsageError(
             "Cannot write %s: %s. Nothing was changed. Free some space, or choose another path."
-            % (out, cause.partition("\n")[0])) from None
+            % (out, cause.partition("\n")[0])
+        ) from None
 
 
 def _frozen(
     source: ModelFile, options: Options, ema: bool, half: Optional[str], outputs: Sequence[str]
 ) -> Any:
     whole = Graph(max(source.meta_graphs, key=lambda meta: "serve" in meta.meta_info_def.tags))
-    roots = list(whole.view.nodes) if source.kind == GRAPH_DEF and not outputs else (
-        whole.roots(outputs))
+    roots = (
+        list(whole.view.nodes)
+        if source.kind == GRAPH_DEF and not outputs
+        else (whole.roots(outputs))
+    )
     graph = whole.pruned(roots).rewritten(options).pruned(roots)
     variables = [node for node in graph.view.nodes.values() if node.op in VARIABLES]
     stored = whole.saver().variables
@@ -79,7 +93,8 @@ def _frozen(
             raise UsageError(
                 "%s comes with no value for the variable %r, so it cannot be frozen. Give a "
                 "checkpoint folder or a SavedModel that a tf.train.Saver wrote."
-                % (source.path, node.name))
+                % (source.path, node.name)
+            )
         read_by_value(graph.editor, graph.library, node)
     entries = {node.name: averages.get(stored[node.name], stored[node.name]) for node in variables}
     values = checkpoint.read(source.checkpoint or "", entries.values()) if entries else {}
@@ -133,14 +148,18 @@ def _new_values(
     """The checkpoint to write; empty if the old one serves. Makes the Savers fit it."""
     savers = [graph.saver() for graph in graphs]
     multiplied = {
-        name for graph, names in zip(graphs, weights) for name in names
-        if graph.view.nodes[name].op in VARIABLES}
+        name
+        for graph, names in zip(graphs, weights)
+        for name in names
+        if graph.view.nodes[name].op in VARIABLES
+    }
     if not ema and not multiplied:
         return {}
     if not source.checkpoint or not any(saver.variables for saver in savers):
         raise UsageError(
             "--ema and --half-weights need the checkpoint of a tf.train.Saver in the graph, and %s "
-            "has none. Convert it without them." % source.path)
+            "has none. Convert it without them." % source.path
+        )
     values = checkpoint.read(source.checkpoint, (e for saver in savers for e in saver.entries))
     for entry, average in (_averages(graphs) if ema else {}).items():
         value = values[average]
@@ -148,14 +167,18 @@ def _new_values(
     if not half:
         return values
     keys = {
-        entry.key for saver in savers for name, entry in saver.variables.items()
-        if name in multiplied and entry.dtype == "float32"}
+        entry.key
+        for saver in savers
+        for name, entry in saver.variables.items()
+        if name in multiplied and entry.dtype == "float32"
+    }
     keys -= {e.key for e in values if e.key in keys and not _fits(e.key, values[e], half)}
     for graph, saver in zip(graphs, savers):
         saver.store_as(keys, half, graph.editor)
     return dict(
         (entry._replace(dtype=half), narrowed(value, half)) if entry.key in keys else (entry, value)
-        for entry, value in values.items())
+        for entry, value in values.items()
+    )
 
 
 def _averages(graphs: Sequence[Graph]) -> Dict[Entry, Entry]:
@@ -167,7 +190,8 @@ def _averages(graphs: Sequence[Graph]) -> Dict[Entry, Entry]:
             if variable in stored and average not in stored:
                 raise UsageError(
                     "The model's Saver leaves out the average %r. Create the Saver after the "
-                    "averages, and save again." % average)
+                    "averages, and save again." % average
+                )
             if variable in stored:
                 found[stored[variable]] = stored[average]
     if not found and not any(_AVERAGED in n.attr for g in graphs for n in g.view.nodes.values()):
@@ -198,8 +222,10 @@ def _narrow_constants(graph: Graph, weights: Set[str], half: Optional[str]) -> N
 
 def _write(proto: Any, path: Path, as_text: bool) -> None:
     path.write_bytes(
-        text_format.MessageToString(proto).encode() if as_text
-        else proto.SerializeToString(deterministic=True))
+        text_format.MessageToString(proto).encode()
+        if as_text
+        else proto.SerializeToString(deterministic=True)
+    )
 
 
 def _copy(paths: Sequence[Path], folder: Path) -> None:

@@ -1,4 +1,5 @@
 """Puts an output in place whole or not at all."""
+
 import contextlib
 import ctypes
 import os
@@ -25,7 +26,8 @@ def check_destination(out: Path, model: ModelFile, is_file: bool) -> None:
     if is_file == out.is_dir():
         raise UsageError(
             "%s is a %s, and the output is not. Choose another path."
-            % (out, "folder" if is_file else "file"))
+            % (out, "folder" if is_file else "file")
+        )
     if not is_file:
         manifest = out / MANIFEST
         ours = manifest.read_bytes().split(b"\n") if manifest.is_file() else []
@@ -33,7 +35,8 @@ def check_destination(out: Path, model: ModelFile, is_file: bool) -> None:
         if others:
             raise UsageError(
                 "%s holds %r, which convert did not write. Choose a new folder, or empty this one."
-                % (out, os.fsdecode(others[0])))
+                % (out, os.fsdecode(others[0]))
+            )
 
 
 @contextlib.contextmanager
@@ -74,4 +77,5 @@ def _exchange(draft: Path, out: Path) -> None:
     if swap is None or swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(out), _RENAME_EXCHANGE):
         raise UsageError(
             "This system cannot replace the folder %s in one step. Remove it, or choose a new one."
-            % out)
+            % out
+        )

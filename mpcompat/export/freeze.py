@@ -1,4 +1,5 @@
 """Turns variables into constants."""
+
 from typing import Any, Dict, List
 
 from mpcompat.adapter import tf
@@ -24,8 +25,13 @@ def put_constant(editor: Editor, node: Node, value: Any, stored: Any) -> None:
         tensor.tensor_shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
         tensor.tensor_content = stored.tobytes()
     constant = editor.add(
-        node, "Const", after=node.controls, name=node.name if dtype == narrow else "",
-        dtype=narrow.name, value=tf.AttrValue(tensor=tensor))
+        node,
+        "Const",
+        after=node.controls,
+        name=node.name if dtype == narrow else "",
+        dtype=narrow.name,
+        value=tf.AttrValue(tensor=tensor),
+    )
     if dtype != narrow:
         editor.add(node, "Cast", constant, name=node.name, SrcT=narrow.name, DstT=dtype.name)
 
@@ -38,7 +44,8 @@ def read_by_value(editor: Editor, library: Library, variable: Node) -> None:
         raise UsageError(
             "The outputs need %r, which changes the variable %r, so they cannot be frozen. Choose "
             "outputs that only read variables, or write a folder in place of a .pb file."
-            % (changes[0].name, variable.name))
+            % (changes[0].name, variable.name)
+        )
     by_reference = variable.op in REFERENCE_VARIABLES
     forwarders = REFERENCE_FORWARDERS if by_reference else HANDLE_FORWARDERS
     readers: Dict[str, Node] = {}
@@ -72,9 +79,16 @@ def _read_value(editor: Editor, node: Node, variable: Node) -> None:
     elif node.op == "ResourceGather":
         skipped = node.get("batch_dims").i
         axis = editor.constant(node, skipped, "int32", editor.frames.of(node.name))
-        redefine("GatherV2", axis, Tparams=dtype, Tindices=node.attr["Tindices"], Taxis="int32",
-                 batch_dims=skipped)
+        redefine(
+            "GatherV2",
+            axis,
+            Tparams=dtype,
+            Tindices=node.attr["Tindices"],
+            Taxis="int32",
+            batch_dims=skipped,
+        )
     else:
         raise UsageError(
             "%r (%s) takes the variable %r itself and not its value, so it cannot be frozen. Write "
-            "a folder in place of a .pb file." % (node.name, node.op, variable.name))
+            "a folder in place of a .pb file." % (node.name, node.op, variable.name)
+        )

@@ -1,4 +1,5 @@
 """One graph on its way through `convert`."""
+
 import difflib
 from typing import Any, Dict, List, Sequence
 
@@ -38,12 +39,16 @@ class Graph:
     def rewritten(self, options: Options) -> "Graph":
         """Itself, if an earlier conversion has ruled on every product."""
         products = [
-            inner for node in self.view.nodes.values()
-            for inner in [node, *self.library.nodes_within(node)] if inner.op in ALL_PRODUCTS]
+            inner
+            for node in self.view.nodes.values()
+            for inner in [node, *self.library.nodes_within(node)]
+            if inner.op in ALL_PRODUCTS
+        ]
         earlier = {p.dtype(type_attrs(p)[0]) for p in products if REASON_ATTR in p.attr}
         for dtype in earlier - {"float32", options.dtype}:
             raise UsageError(
-                "This model is already converted to %s. Convert the float32 original." % dtype)
+                "This model is already converted to %s. Convert the float32 original." % dtype
+            )
         if earlier and not any(map(is_candidate, products)):
             return self
         try:
@@ -53,7 +58,8 @@ class Graph:
         except ValueError as error:  # from TensorFlow's importer
             raise UsageError(
                 "TensorFlow %s cannot load this graph: %s. Convert it with the TensorFlow that "
-                "built it." % (tf.__version__, error)) from None
+                "built it." % (tf.__version__, error)
+            ) from None
         if hasattr(meta, "object_graph_def"):
             # It names the float32 functions. Without it, 2.x loads the signatures.
             meta.ClearField("object_graph_def")
@@ -74,16 +80,20 @@ class Graph:
                 near = difflib.get_close_matches(name, list(self.view.nodes), 3, 0.4)
                 raise UsageError(
                     "The model has no node %r. The nearest names are: %s."
-                    % (name, ", ".join(map(repr, near)) or "none"))
+                    % (name, ", ".join(map(repr, near)) or "none")
+                )
         needed = self.view.ancestors(names)
         tables = [
-            name for name in self._collected(tf.GraphKeys.TABLE_INITIALIZERS)
-            if needed.intersection(self.view.nodes[name].sources()[:1])]
+            name
+            for name in self._collected(tf.GraphKeys.TABLE_INITIALIZERS)
+            if needed.intersection(self.view.nodes[name].sources()[:1])
+        ]
         assets = self._meta.asset_file_def or "saved_model_assets" in self._meta.collection_def
         if tables and assets:
             raise UsageError(
                 "A frozen graph cannot carry this model's asset files. Write a folder in place of "
-                "a .pb file.")
+                "a .pb file."
+            )
         return names + tables
 
     def _signature_nodes(self) -> List[str]:
@@ -91,8 +101,12 @@ class Graph:
         for key, signature in sorted(self._meta.signature_def.items()):
             for info in [*signature.inputs.values(), *signature.outputs.values()]:
                 sparse = info.coo_sparse
-                tensors = (info.name, sparse.values_tensor_name, sparse.indices_tensor_name,
-                           sparse.dense_shape_tensor_name)
+                tensors = (
+                    info.name,
+                    sparse.values_tensor_name,
+                    sparse.indices_tensor_name,
+                    sparse.dense_shape_tensor_name,
+                )
                 if not key.startswith("__saved_model"):
                     names.update(dict.fromkeys(map(node_of, filter(None, tensors))))
         return list(names)

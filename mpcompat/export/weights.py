@@ -1,4 +1,5 @@
 """Which variables and constants can be stored in 16 bits."""
+
 from typing import Any, Iterable, List, Set, Tuple
 
 import numpy as np
@@ -11,21 +12,36 @@ from mpcompat.graph.view import GraphView, Node, node_of, reach
 from mpcompat.policy.products import ALL_PRODUCTS, type_attrs
 
 _MOVERS = {
-    "Identity", "Enter", "RefEnter", "Switch", "RefSwitch", "ReadVariableOp", "Cast", "Reshape",
-    "Transpose", "ExpandDims", "Squeeze", "Slice", "StridedSlice", "StopGradient",
+    "Identity",
+    "Enter",
+    "RefEnter",
+    "Switch",
+    "RefSwitch",
+    "ReadVariableOp",
+    "Cast",
+    "Reshape",
+    "Transpose",
+    "ExpandDims",
+    "Squeeze",
+    "Slice",
+    "StridedSlice",
+    "StopGradient",
 }
 _SCALINGS = ("Mul", "RealDiv")
 # Twice what rounding costs a number that is in range.
-_ROUNDING = {"float16": 2.0 ** -10, "bfloat16": 2.0 ** -7}
+_ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 def product_weights(view: GraphView, library: Library) -> Set[str]:
     """The variables and constants of a rewritten graph that only 16-bit products multiply."""
     half, single = _operands(view, library)
     return {
-        name for name in half - single
-        if view.nodes[name].op in VARIABLES + ("Const",) and without_suffixes(name) == name
-        and view.nodes[name].dtype("dtype") == "float32"}
+        name
+        for name in half - single
+        if view.nodes[name].op in VARIABLES + ("Const",)
+        and without_suffixes(name) == name
+        and view.nodes[name].dtype("dtype") == "float32"
+    }
 
 
 def _operands(view: GraphView, library: Library) -> Tuple[Set[str], Set[str]]:
@@ -75,4 +91,5 @@ def survives(value: Any, dtype: str) -> bool:
     # A vector has no rows and columns to speak of, and some of its elements are always tiny.
     axes = (0, 1) if min(matrix.shape) > 1 else (None,)
     return all(
-        np.all(lost.max(axis) <= _ROUNDING[dtype] * np.abs(matrix).max(axis)) for axis in axes)
+        np.all(lost.max(axis) <= _ROUNDING[dtype] * np.abs(matrix).max(axis)) for axis in axes
+    )

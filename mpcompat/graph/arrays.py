@@ -1,4 +1,5 @@
 """Which TensorArray, Stack or TensorList each node works on."""
+
 import collections
 from typing import Dict, Iterable, List, NamedTuple, Optional
 
@@ -34,7 +35,8 @@ class Arrays:
             if node.op in PUSHES:
                 self._pushes[self._trace(node.inputs[0]).creator] = node
         self.of: Dict[str, Array] = {
-            node.name: Array(node.name, False) if node.op == "TensorListFromTensor"
+            node.name: Array(node.name, False)
+            if node.op == "TensorListFromTensor"
             else self._trace(node.inputs[0])
             for node in users
         }
@@ -50,8 +52,11 @@ class Arrays:
     def has_stacked_handle(self, node: Node) -> bool:
         """Whether a node's TensorArray was made in an outer loop's earlier iteration."""
         through = _SAME_HANDLE.union(_GRADIENTS)
-        return node.name in self.of and node.op.startswith("TensorArray") and (
-            self._view.producer(self._view.origin(node.inputs[0], through)).op in POPS)
+        return (
+            node.name in self.of
+            and node.op.startswith("TensorArray")
+            and (self._view.producer(self._view.origin(node.inputs[0], through)).op in POPS)
+        )
 
     def _trace(self, handle: str) -> Array:
         is_gradient, seen = False, set()

@@ -2,6 +2,7 @@
 
 Names would not do: `average_name()` is wrong inside scopes.
 """
+
 import collections
 from typing import Dict, Iterator, List, Optional
 
@@ -25,7 +26,8 @@ def find_averages(view: GraphView) -> Dict[str, str]:
         if len(set(averages)) > 1:
             raise UsageError(
                 "%r has several moving averages: %s. Pass the ExponentialMovingAverage to use as "
-                "`ema`." % (variable, ", ".join(sorted(set(averages)))))
+                "`ema`." % (variable, ", ".join(sorted(set(averages))))
+            )
     return {variable: averages[0] for variable, averages in found.items()}
 
 

@@ -1,4 +1,5 @@
 """Which tensors of a run share their memory."""
+
 from typing import Dict, Optional, Tuple
 
 from mpcompat.adapter.graphs import split_tensor
@@ -8,10 +9,21 @@ from mpcompat.graph.sizes import Sizes, size_in_bytes
 from mpcompat.graph.variables import HANDLE_FORWARDERS, REFERENCE_FORWARDERS, takes_reference
 
 # Ops that return their first input's memory; the second set, only when they change no size.
-VIEWS = HANDLE_FORWARDERS | REFERENCE_FORWARDERS | {
-    "Reshape", "Squeeze", "ExpandDims", "PlaceholderWithDefault", "EnsureShape", "CheckNumerics",
-    "PreventGradient", "ReadVariableOp", "StackPushV2",
-}
+VIEWS = (
+    HANDLE_FORWARDERS
+    | REFERENCE_FORWARDERS
+    | {
+        "Reshape",
+        "Squeeze",
+        "ExpandDims",
+        "PlaceholderWithDefault",
+        "EnsureShape",
+        "CheckNumerics",
+        "PreventGradient",
+        "ReadVariableOp",
+        "StackPushV2",
+    }
+)
 _VIEWS_IF_WHOLE = {"Sum", "Mean", "Tile", "Slice", "StridedSlice", "BroadcastTo"}
 
 

@@ -1,12 +1,24 @@
 """Stacks, TensorArrays and TensorLists: the nodes that share one handle."""
+
 from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 from mpcompat.adapter.graphs import split_tensor
 from mpcompat.graph.view import GraphView, Node, output, reach
 
 _FORWARDERS = {
-    "Identity", "Enter", "Exit", "NextIteration", "Merge", "Switch", "StopGradient",
-    "RefIdentity", "RefEnter", "RefExit", "RefNextIteration", "RefMerge", "RefSwitch",
+    "Identity",
+    "Enter",
+    "Exit",
+    "NextIteration",
+    "Merge",
+    "Switch",
+    "StopGradient",
+    "RefIdentity",
+    "RefEnter",
+    "RefExit",
+    "RefNextIteration",
+    "RefMerge",
+    "RefSwitch",
 }
 # These return the updated list as their first output.
 _LIST_UPDATES = {"TensorListPushBack", "TensorListPopBack", "TensorListSetItem"}

@@ -1,4 +1,5 @@
 """Adding nodes to a view: names, attributes, constants and the plumbing of loops."""
+
 import functools
 import itertools
 import re
@@ -27,9 +28,12 @@ def attr_value(value: Any) -> Any:
     """An AttrValue. A str names a dtype, and a tuple is a list of ints or of dtypes."""
     if isinstance(value, tuple):
         items = [attr_value(item) for item in value]
-        return tf.AttrValue(list=tf.AttrValue.ListValue(
-            i=[item.i for item in items if item.HasField("i")],
-            type=[item.type for item in items if item.HasField("type")]))
+        return tf.AttrValue(
+            list=tf.AttrValue.ListValue(
+                i=[item.i for item in items if item.HasField("i")],
+                type=[item.type for item in items if item.HasField("type")],
+            )
+        )
     if isinstance(value, str):
         return tf.AttrValue(type=tf.as_dtype(value).as_datatype_enum)
     return tf.AttrValue(**{{bool: "b", int: "i", bytes: "s"}[type(value)]: value})
@@ -71,22 +75,29 @@ class Editor:
                 return name
 
     def add(
-        self, beside: Node, op: str, *inputs: str, after: Sequence[str] = (), name: str = "",
-        **attrs: Any
+        self,
+        beside: Node,
+        op: str,
+        *inputs: str,
+        after: Sequence[str] = (),
+        name: str = "",
+        **attrs: Any,
     ) -> str:
         """Adds a node that is placed like `beside`. With `name`, it redefines that node."""
         attr = _attrs(attrs)
         attr.update((key, beside.attr[key]) for key in _INHERITED if key in beside.attr)
         controls = tuple(dict.fromkeys(after))
         return self.put(
-            Node(name or self.name(beside, op), op, inputs, controls, beside.device, attr))
+            Node(name or self.name(beside, op), op, inputs, controls, beside.device, attr)
+        )
 
     def add_like(self, node: Node, inputs: Sequence[str], **attrs: Any) -> str:
         """Adds a copy of `node` with other inputs."""
         copy = with_attrs(node, **attrs)
         attr = {key: value for key, value in copy.attr.items() if key != "_output_shapes"}
         return self.put(
-            copy._replace(name=self.name(node, node.op), inputs=tuple(inputs), attr=attr))
+            copy._replace(name=self.name(node, node.op), inputs=tuple(inputs), attr=attr)
+        )
 
     def shared(self, key: Tuple[Any, ...], make: Callable[[], str]) -> str:
         """The tensor that `make` adds, made once for each key."""
@@ -104,9 +115,15 @@ class Editor:
     def constant(self, beside: Node, value: Any, dtype: str, frame: Frame = ()) -> str:
         # No control edge ties it to a loop or branch: an edge would make a fed node run.
         free = Node(beside.name, "", device=beside.device)
-        tensor = self.shared(("constant", value, dtype, beside.device), lambda: self.add(
-            free, "Const", dtype=dtype,
-            value=tf.AttrValue(tensor=tf.make_tensor_proto(value, tf.as_dtype(dtype)))))
+        tensor = self.shared(
+            ("constant", value, dtype, beside.device),
+            lambda: self.add(
+                free,
+                "Const",
+                dtype=dtype,
+                value=tf.AttrValue(tensor=tf.make_tensor_proto(value, tf.as_dtype(dtype))),
+            ),
+        )
         return self.bring(free, tensor, dtype, frame)
 
     def bring(self, beside: Node, tensor: str, dtype: str, frame: Frame) -> str:
@@ -117,12 +134,24 @@ class Editor:
         return tensor
 
     def enter(
-        self, beside: Node, tensor: str, dtype: Any, loop: Loop, constant: bool = True,
+        self,
+        beside: Node,
+        tensor: str,
+        dtype: Any,
+        loop: Loop,
+        constant: bool = True,
         after: Sequence[str] = (),
     ) -> str:
         return self.add(
-            beside, "Enter", tensor, after=after, T=dtype, frame_name=loop.name.encode(),
-            is_constant=constant, parallel_iterations=loop.parallel_iterations)
+            beside,
+            "Enter",
+            tensor,
+            after=after,
+            T=dtype,
+            frame_name=loop.name.encode(),
+            is_constant=constant,
+            parallel_iterations=loop.parallel_iterations,
+        )
 
     def begin_variable(self, beside: Node, entered: str, dtype: Any) -> Tuple[str, str]:
         """The Merge of a new loop variable, and the name that its NextIteration must get."""
@@ -131,7 +160,12 @@ class Editor:
         return self.add(beside, "Merge", entered, back_edge, T=dtype, N=2), back_edge
 
     def loop_variable(
-        self, beside: Node, initial: str, dtype: str, loop_cond: str, after: Sequence[str],
+        self,
+        beside: Node,
+        initial: str,
+        dtype: str,
+        loop_cond: str,
+        after: Sequence[str],
         step: Callable[[str], str],
     ) -> str:
         """Adds a variable to an existing loop, and returns its final value."""

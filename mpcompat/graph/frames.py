@@ -1,4 +1,5 @@
 """The while loops of a graph in Switch/Merge form."""
+
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from mpcompat.graph.view import GraphView, Node, node_of, output

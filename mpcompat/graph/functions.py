@@ -1,4 +1,5 @@
 """Function bodies as graph views, and back."""
+
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple
 
 from mpcompat.adapter.graphs import FunctionDef, Shape, split_tensor
@@ -75,7 +76,8 @@ class Library:
         nodes = [Node.from_proto(proto) for proto in function.node_def]
         flat = {
             canonical("%s:%s" % (node.name, label)): output(node.name, port)
-            for node in nodes for port, label in enumerate(self._output_labels(node))
+            for node in nodes
+            for port, label in enumerate(self._output_labels(node))
         }
         view = GraphView((Node(name, ARGUMENT) for name in arguments), self._shapes(function))
         for node in nodes:

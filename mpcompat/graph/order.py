@@ -1,4 +1,5 @@
 """The order in which an executor meets the nodes of a run, with each loop's body once."""
+
 import collections
 from typing import Any, Container, Dict, Iterable, List
 

@@ -1,4 +1,5 @@
 """Writes part of a view as a GraphDef that stands on its own."""
+
 from typing import Any, Container
 
 from mpcompat.adapter import tf

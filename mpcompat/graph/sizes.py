@@ -2,6 +2,7 @@
 
 TensorFlow's static shapes stop at loops, stacks and TensorArrays. This carries them through.
 """
+
 import functools
 import operator
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Set, Tuple
@@ -29,11 +30,22 @@ ASSUMED_LENGTH = 32
 
 _OPAQUE = Value(tf.resource, ())
 _HANDLE_OPS = ("TensorArray", "Stack", "TensorList", "EmptyTensorList")
-_SAME_VALUE = HANDLE_FORWARDERS | REFERENCE_FORWARDERS | {
-    "ReadVariableOp", "RefMerge", "RefExit", "RefNextIteration", "PlaceholderWithDefault",
-}
+_SAME_VALUE = (
+    HANDLE_FORWARDERS
+    | REFERENCE_FORWARDERS
+    | {
+        "ReadVariableOp",
+        "RefMerge",
+        "RefExit",
+        "RefNextIteration",
+        "PlaceholderWithDefault",
+    }
+)
 _ABOUT_SHAPE: Dict[str, Any] = {
-    "Shape": list, "ShapeN": list, "VariableShape": list, "Rank": len,
+    "Shape": list,
+    "ShapeN": list,
+    "VariableShape": list,
+    "Rank": len,
     "Size": lambda shape: count_elements(shape),
 }
 
@@ -88,7 +100,8 @@ class Sizes:
             inputs = [self.value(tensor) for tensor in node.inputs]
             self.outputs[node.name] = [
                 self._complete(node, port, value, inputs)
-                for port, value in enumerate(self._infer(node, inputs))]
+                for port, value in enumerate(self._infer(node, inputs))
+            ]
 
     def value(self, tensor: str) -> Value:
         if tensor in self._fed_values:
@@ -99,7 +112,7 @@ class Sizes:
 
     def iterations(self, frame: Frame) -> int:
         """How often a node in a frame runs."""
-        outer = [frame[:depth + 1] for depth in range(len(frame))]
+        outer = [frame[: depth + 1] for depth in range(len(frame))]
         return count_elements(self._trips.get(loop, ASSUMED_LENGTH) for loop in outer)
 
     def length(self, node: Node) -> int:
@@ -151,8 +164,7 @@ class Sizes:
                 return self._inference.outputs(op, node.attr, inputs)
             except ValueError:  # an assumed size does not fit here
                 self.guessed.add(node.name)
-        types = node.get("Tout").list.type or node.get("T").list.type or [
-            node.dtype() or "float32"]
+        types = node.get("Tout").list.type or node.get("T").list.type or [node.dtype() or "float32"]
         return [Value(tf.as_dtype(dtype), None) for dtype in types]
 
     def _array_op(self, node: Node, inputs: List[Value]) -> Sequence[Value]:

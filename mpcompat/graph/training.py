@@ -1,4 +1,5 @@
 """The part that each node plays in training: forward pass, gradient or update."""
+
 import re
 from typing import Dict, List, Set
 
@@ -24,7 +25,8 @@ class Training:
         self.backward = view.descendants(self.gradients)
         self.variables = [node for node in view.nodes.values() if node.op in VARIABLES]
         self.writers: Dict[str, List[Node]] = {
-            variable.name: writers(view, variable) for variable in self.variables}
+            variable.name: writers(view, variable) for variable in self.variables
+        }
         # For each variable that training changes, the nodes that do so.
         self.updates: Dict[str, List[Node]] = {}
         for name, nodes in self.writers.items():

@@ -1,4 +1,5 @@
 """Variables: who writes them, and which tensors share their memory."""
+
 from typing import Dict, Iterator, List, Optional, Set
 
 from mpcompat.adapter.registry import op_def
@@ -9,17 +10,38 @@ from mpcompat.graph.view import GraphView, Node, output, reach
 REFERENCE_VARIABLES = ("Variable", "VariableV2")
 VARIABLES = REFERENCE_VARIABLES + ("VarHandleOp",)
 RESOURCE_READS = {
-    "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp",
+    "ReadVariableOp",
+    "ResourceGather",
+    "ResourceGatherNd",
+    "VariableShape",
+    "VarIsInitializedOp",
 }
 REFERENCE_FORWARDERS = {"RefEnter", "RefSwitch", "RefIdentity"}
 HANDLE_FORWARDERS = {
-    "Enter", "Switch", "Identity", "Merge", "Exit", "NextIteration", "StopGradient",
+    "Enter",
+    "Switch",
+    "Identity",
+    "Merge",
+    "Exit",
+    "NextIteration",
+    "StopGradient",
 }
 # Kernels that may return their input's buffer.
-_ALIASES = HANDLE_FORWARDERS | REFERENCE_FORWARDERS | {
-    "Reshape", "Squeeze", "ExpandDims", "PlaceholderWithDefault", "EnsureShape", "CheckNumerics",
-    "Slice", "StridedSlice", "Transpose",
-}
+_ALIASES = (
+    HANDLE_FORWARDERS
+    | REFERENCE_FORWARDERS
+    | {
+        "Reshape",
+        "Squeeze",
+        "ExpandDims",
+        "PlaceholderWithDefault",
+        "EnsureShape",
+        "CheckNumerics",
+        "Slice",
+        "StridedSlice",
+        "Transpose",
+    }
+)
 
 
 def takes_reference(node: Node, tensor: str) -> bool:
@@ -55,15 +77,20 @@ def writers(view: GraphView, variable: Node, library: Optional[Library] = None) 
     users = accessors(view, variable)
     if variable.op not in REFERENCE_VARIABLES:
         return [
-            node for node in users
-            if node.op not in RESOURCE_READS and _may_write(node)
+            node
+            for node in users
+            if node.op not in RESOURCE_READS
+            and _may_write(node)
             and not (library and _callees_only_read(view, node, variable, library))
         ]
     return [
-        node for node in users
-        if node.op != "IsVariableInitialized" and any(
+        node
+        for node in users
+        if node.op != "IsVariableInitialized"
+        and any(
             takes_reference(node, tensor) and variable_behind(view, tensor) == variable.name
-            for tensor in node.inputs)
+            for tensor in node.inputs
+        )
     ]
 
 
@@ -81,7 +108,8 @@ def _callees_only_read(view: GraphView, caller: Node, variable: Node, library: L
         for body in bodies
         for argument, tensor in zip(reversed(body.arguments), reversed(caller.inputs))
         if view.origin(tensor, HANDLE_FORWARDERS - {"Merge"}) == variable.name
-        or view.producer(view.origin(tensor)).op == "Merge")
+        or view.producer(view.origin(tensor)).op == "Merge"
+    )
 
 
 def variable_behind(view: GraphView, tensor: str) -> Optional[str]:
@@ -105,7 +133,8 @@ class Writes:
         self._view, self._frames = view, frames
         self._writers = {
             node.name: [writer.name for writer in writers(view, node)]
-            for node in view.nodes.values() if node.op in VARIABLES
+            for node in view.nodes.values()
+            if node.op in VARIABLES
         }
         # One walk rules out nearly every node, so the walks for single variables are rare.
         self._after_any = view.descendants(w for names in self._writers.values() for w in names)

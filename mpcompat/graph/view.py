@@ -1,4 +1,5 @@
 """Nodes and edges. Protobuf stays at the edges, and no walk recurses: loops are real cycles."""
+
 import collections
 from typing import (
     Any,
@@ -127,7 +128,8 @@ class GraphView:
             node, port = split_tensor(tensor)
             stored = self.nodes[node].get("_output_shapes").list.shape
             self.shapes[tensor] = (
-                as_shape(stored[port]) if port < len(stored) else self._inferred_shape(tensor))
+                as_shape(stored[port]) if port < len(stored) else self._inferred_shape(tensor)
+            )
         return self.shapes[tensor]
 
     def ancestors(self, names: Iterable[str], fed: Container[str] = ()) -> Set[str]:

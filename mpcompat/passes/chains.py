@@ -3,6 +3,7 @@
 This wires consumers past float32 names. A run that feeds such a name must also feed its 16-bit
 twin, which `Context.widened` gives.
 """
+
 from typing import Dict, Iterator, List, Set, Tuple
 
 from mpcompat.graph.editor import is_added, without_suffixes
@@ -12,8 +13,22 @@ from mpcompat.passes.context import Context
 # Ops that only move or select values, so that 16 bits lose nothing: their data inputs.
 _EXACT: Dict[str, slice] = {
     **dict.fromkeys(
-        ["Identity", "Reshape", "Transpose", "Squeeze", "ExpandDims", "Slice", "Pad", "Relu",
-         "Relu6", "MaxPool", "GatherV2", "Enter"], slice(0, 1)),
+        [
+            "Identity",
+            "Reshape",
+            "Transpose",
+            "Squeeze",
+            "ExpandDims",
+            "Slice",
+            "Pad",
+            "Relu",
+            "Relu6",
+            "MaxPool",
+            "GatherV2",
+            "Enter",
+        ],
+        slice(0, 1),
+    ),
     "ConcatV2": slice(0, -1),
     "ReluGrad": slice(0, 2),
     "Relu6Grad": slice(0, 2),
@@ -28,7 +43,9 @@ _INDIFFERENT = {"Shape", "ShapeN", "ReluGrad"}
 def narrow_chains(context: Context) -> None:
     view, editor = context.view, context.editor
     casts = [node for node in editor.open_nodes(["Cast"]) if _narrows(context, node)]
-    ends = [node_of(cast.inputs[0]) for cast in casts] + sorted(context.partial_sums & set(editor.open))
+    ends = [node_of(cast.inputs[0]) for cast in casts] + sorted(
+        context.partial_sums & set(editor.open)
+    )
     wanted = reach(ends, lambda name: map(node_of, _data(context, view.nodes[name])))
 
     todo = [name for name in editor.open if name in context.widened]
@@ -63,13 +80,17 @@ def _data(context: Context, node: Node) -> Tuple[str, ...]:
 def _narrows(context: Context, node: Node) -> bool:
     """Whether this is a cast that the rewrite put before a product."""
     return (
-        node.op == "Cast" and node.dtype("DstT") == context.target.dtype
-        and not node.controls and is_added(node))
+        node.op == "Cast"
+        and node.dtype("DstT") == context.target.dtype
+        and not node.controls
+        and is_added(node)
+    )
 
 
 def _may_narrow(context: Context, node: Node, wanted: Set[str]) -> bool:
     return (
-        node.name in wanted and bool(_data(context, node))
+        node.name in wanted
+        and bool(_data(context, node))
         and all(tensor in context.widened for tensor in _data(context, node))
         and context.runs_in_16_bits(node, attr=_type_attr(node))
         and not context.options.keeping(without_suffixes(context.scope + node.name))
@@ -99,7 +120,7 @@ def _rounded_anyway(context: Context, node: Node) -> bool:
 def _narrow(context: Context, node: Node) -> None:
     editor, dtype = context.editor, context.target.dtype
     data = _data(context, node)
-    inputs = [context.widened[tensor] for tensor in data] + list(node.inputs[len(data):])
+    inputs = [context.widened[tensor] for tensor in data] + list(node.inputs[len(data) :])
     if node.op == _ROUNDING:
         inputs[1] = editor.add_shared(node, "Cast", inputs[1], SrcT="float32", DstT=dtype)
     half = context.widened[node.name] = editor.add_like(node, inputs, **{_type_attr(node): dtype})
@@ -112,8 +133,13 @@ def _measure_twins(context: Context, node: Node) -> None:
     editor, out_type = context.editor, node.dtype("out_type") or "int32"
     shapes = [
         editor.add(
-            node, "Shape", context.widened.get(tensor, tensor), after=node.controls,
-            T=context.target.dtype if tensor in context.widened else "float32", out_type=out_type)
+            node,
+            "Shape",
+            context.widened.get(tensor, tensor),
+            after=node.controls,
+            T=context.target.dtype if tensor in context.widened else "float32",
+            out_type=out_type,
+        )
         for tensor in node.inputs
     ]
     editor.add(node, "IdentityN", *shapes, name=node.name, T=(out_type,) * len(shapes))

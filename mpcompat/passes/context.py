@@ -1,4 +1,5 @@
 """What the passes share while they rewrite one graph or function body."""
+
 from typing import Dict, Set
 
 from mpcompat.adapter.graphs import Shape
@@ -37,11 +38,14 @@ class Context:
     def decide(self, node: Node) -> Decision:
         placed = node._replace(device=node.device or self.device)
         hoisted = [
-            tensor for tensor in node.inputs
-            if self.target.weighs_cost and self.invariants.holds(tensor, node)]
+            tensor
+            for tensor in node.inputs
+            if self.target.weighs_cost and self.invariants.holds(tensor, node)
+        ]
         in_loop = bool(self.editor.frames.of(node.name))
         return decide(
-            self.view, placed, self.scope + node.name, self.target, self.options, hoisted, in_loop)
+            self.view, placed, self.scope + node.name, self.target, self.options, hoisted, in_loop
+        )
 
     def worth_moving(self, product: Node, weights: Shape) -> bool:
         """Whether to batch a product of a loop over all iterations, given its weight's shape."""

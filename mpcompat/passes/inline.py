@@ -2,6 +2,7 @@
 
 The loop passes then need to know only one form of control flow.
 """
+
 from typing import Dict, List, Sequence
 
 from mpcompat.adapter import tf
@@ -13,10 +14,20 @@ from mpcompat.graph.view import Node, node_of, output
 from mpcompat.policy.products import ALL_PRODUCTS
 
 # Stateful ops that need no order between iterations. Loops with others are left as they are.
-_ORDER_FREE = RESOURCE_READS | set(WHILES + IFS) | {
-    "Assert", "RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal",
-    "Multinomial",
-}
+_ORDER_FREE = (
+    RESOURCE_READS
+    | set(WHILES + IFS)
+    | {
+        "Assert",
+        "RandomUniform",
+        "RandomUniformInt",
+        "RandomStandardNormal",
+        "TruncatedNormal",
+        "Multinomial",
+        "CheckNumerics",
+        "Print",
+    }
+)
 
 
 def inline_loops(editor: Editor, library: Library, ops: Sequence[str] = WHILES) -> None:
@@ -34,7 +45,8 @@ def _qualifies(node: Node, library: Library) -> bool:
         return False
     inner = list(library.nodes_within(node))
     return any(n.op in ALL_PRODUCTS for n in inner) and all(
-        n.op in _ORDER_FREE or not library.signature(n).is_stateful for n in inner)
+        n.op in _ORDER_FREE or not library.signature(n).is_stateful for n in inner
+    )
 
 
 def _flat_body(library: Library, node: Node, key: str) -> Body:
@@ -46,7 +58,8 @@ def _flat_body(library: Library, node: Node, key: str) -> Body:
     inline_loops(editor, library, WHILES + IFS)
     nodes = body.view.nodes
     return body._replace(
-        results=[nodes[name].inputs[0] for name in holders], effects=list(nodes[effects].controls))
+        results=[nodes[name].inputs[0] for name in holders], effects=list(nodes[effects].controls)
+    )
 
 
 def _splice(
@@ -70,9 +83,16 @@ def _splice(
             groups = [("loc:@" + node_of(renamed(name))).encode() for name in peers]
             attr["_class"] = tf.AttrValue(list=tf.AttrValue.ListValue(s=groups))
         controls = tuple(node_of(renamed(name)) for name in node.controls)
-        editor.put(Node(
-            prefix + node.name, node.op, tuple(map(renamed, node.inputs)),
-            controls if node.sources() else (pivot,), node.device or caller.device, attr))
+        editor.put(
+            Node(
+                prefix + node.name,
+                node.op,
+                tuple(map(renamed, node.inputs)),
+                controls if node.sources() else (pivot,),
+                node.device or caller.device,
+                attr,
+            )
+        )
         for tensor in node.inputs + (node.name,):
             editor.view.shapes[renamed(tensor)] = body.view.shape(tensor)
     effects = [n for n in body.effects if body.view.nodes[n].op not in RESOURCE_READS]
@@ -85,8 +105,10 @@ def _inline_while(editor: Editor, library: Library, node: Node) -> List[str]:
     loop = Loop(node.name + "/loop", node.get("parallel_iterations").i or 10)
     # The first variable counts iterations. It always goes round, so that the loop has a pulse.
     varying = [
-        index for index, result in enumerate(body.results)
-        if index == 0 or body.view.origin(result) != body.arguments[index]
+        index
+        for index, result in enumerate(body.results)
+        if index == 0
+        or body.view.origin(result) != body.arguments[index]
         or _waits_on_the_way(body, result)
     ]
     entered = [
@@ -111,10 +133,16 @@ def _inline_while(editor: Editor, library: Library, node: Node) -> List[str]:
     step = _splice(editor, node, "body", body, arguments(current, current[0]), current[0])
     for index in varying:
         editor.add(
-            node, "NextIteration", step.results[index], after=step.effects,
-            name=back_edges[index], T=types[index])
+            node,
+            "NextIteration",
+            step.results[index],
+            after=step.effects,
+            name=back_edges[index],
+            T=types[index],
+        )
     return [
-        editor.add(node, "Exit", switches[index], T=types[index]) if index in varying
+        editor.add(node, "Exit", switches[index], T=types[index])
+        if index in varying
         else editor.add(node, "Identity", tensor, after=node.controls, T=types[index])
         for index, tensor in enumerate(node.inputs)
     ]
@@ -142,10 +170,14 @@ def _inline_if(editor: Editor, library: Library, node: Node) -> List[str]:
             for switch, dtype in zip(switches, types)
         ]
         branch = _splice(editor, node, key, _flat_body(library, node, key), arguments, pivot)
-        branches.append([
-            editor.add(node, "Identity", result, after=branch.effects, T=tf.AttrValue(type=enum))
-            for result, enum in zip(branch.results, node.attr["Tout"].list.type)
-        ])
+        branches.append(
+            [
+                editor.add(
+                    node, "Identity", result, after=branch.effects, T=tf.AttrValue(type=enum)
+                )
+                for result, enum in zip(branch.results, node.attr["Tout"].list.type)
+            ]
+        )
     return [
         editor.add(node, "Merge", *pair, N=2, T=tf.AttrValue(type=enum))
         for pair, enum in zip(zip(*branches), node.attr["Tout"].list.type)

@@ -1,4 +1,5 @@
 """Values that are the same on every iteration, and their counterparts outside all loops."""
+
 from typing import Dict, List, Optional
 
 from mpcompat.graph.containers import popped_from
@@ -9,7 +10,14 @@ from mpcompat.graph.view import Node, node_of, reach
 _SAME_VALUE = {"Identity", "Switch", "StopGradient", "OptionalFromValue", "OptionalGetValue"}
 # Hoisted only with static shapes, so that they cannot fail where the loop would not have run them.
 _COMPUTED = {
-    "Transpose", "Reshape", "ExpandDims", "Squeeze", "ConcatV2", "Slice", "StridedSlice", "Mul",
+    "Transpose",
+    "Reshape",
+    "ExpandDims",
+    "Squeeze",
+    "ConcatV2",
+    "Slice",
+    "StridedSlice",
+    "Mul",
 }
 
 
@@ -37,7 +45,8 @@ class Invariants:
         reads = [n for n in map(self._view.producer, route) if n.op == "ReadVariableOp"]
         outside = [step for step in route if not self._frames.of(step)]
         return not any(
-            self.may_change_before(step, node) for step in outside for node in [reader] + reads)
+            self.may_change_before(step, node) for step in outside for node in [reader] + reads
+        )
 
     def outside(self, tensor: str) -> str:
         """The counterpart of a tensor for which `holds` is true, built if need be."""

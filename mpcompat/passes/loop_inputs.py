@@ -2,6 +2,7 @@
 
 In `concat([xs[t], h]) · W`, the rows of `W` that meet `xs[t]` multiply all of `xs` at once.
 """
+
 import itertools
 from typing import Any, List, NamedTuple, Optional
 
@@ -53,8 +54,14 @@ def _hoist(context: Context, node: Node) -> None:
     def times_rows(operand: str, first: int, count: int, inside: bool) -> str:
         order = -1 if transposed else 1
         size = (count, outputs)[::order]
-        rows = add("Slice", matrix, integers((first, 0)[::order]), integers(size), Index="int32",
-                   shape=size)
+        rows = add(
+            "Slice",
+            matrix,
+            integers((first, 0)[::order]),
+            integers(size),
+            Index="int32",
+            shape=size,
+        )
         if inside:
             rows = editor.bring(node, rows, "float32", frame)
             view.shapes[rows] = size
@@ -64,13 +71,28 @@ def _hoist(context: Context, node: Node) -> None:
 
     def before_loop(item: _Item, first: int, width: int) -> str:
         flat = add("Reshape", item.sequence, integers((-1, width)), shape=(None, width))
-        leading = add("Slice", add("Shape", item.sequence), integers((0,)), integers((2,)),
-                      T="int32", Index="int32")
+        leading = add(
+            "Slice",
+            add("Shape", item.sequence),
+            integers((0,)),
+            integers((2,)),
+            T="int32",
+            Index="int32",
+        )
         shape = add("ConcatV2", leading, integers((outputs,)), integers(0), T="int32", N=2)
         results = add("Reshape", times_rows(flat, first, width, False), shape)
         inside = editor.bring(node, results, "float32", frame)
-        return editor.add(node, "GatherV2", inside, item.position, integers(0, True), after=[item.read],
-                          Tparams="float32", Tindices="int32", Taxis="int32")
+        return editor.add(
+            node,
+            "GatherV2",
+            inside,
+            item.position,
+            integers(0, True),
+            after=[item.read],
+            Tparams="float32",
+            Tindices="int32",
+            Taxis="int32",
+        )
 
     addends, first = [], 0
     for item, run in itertools.groupby(zip(items, parts, widths), key=lambda entry: entry[0]):
@@ -78,9 +100,17 @@ def _hoist(context: Context, node: Node) -> None:
         if item:
             addends += [before_loop(item, first + k * size, size) for k, size in enumerate(sizes)]
         else:
-            joined = tensors[0] if len(tensors) == 1 else add(
-                "ConcatV2", *tensors, integers(1, True), N=len(tensors),
-                shape=(view.shape(tensors[0]) or (None,))[:1] + (sum(sizes),))
+            joined = (
+                tensors[0]
+                if len(tensors) == 1
+                else add(
+                    "ConcatV2",
+                    *tensors,
+                    integers(1, True),
+                    N=len(tensors),
+                    shape=(view.shape(tensors[0]) or (None,))[:1] + (sum(sizes),),
+                )
+            )
             addends.append(times_rows(joined, first, sum(sizes), True))
         first += sum(sizes)
 
@@ -89,8 +119,14 @@ def _hoist(context: Context, node: Node) -> None:
     waits = [editor.anchor(node, tensor) for tensor in parts + [node.inputs[1]]]
     total = add("AddN", *addends, N=len(addends))
     context.partial_sums.add(total)
-    editor.add(node, "Identity", total, after=waits + list(node.controls + concat.controls),
-               name=node.name, T="float32")
+    editor.add(
+        node,
+        "Identity",
+        total,
+        after=waits + list(node.controls + concat.controls),
+        name=node.name,
+        T="float32",
+    )
 
 
 def _columns(view: GraphView, tensor: str) -> List[str]:

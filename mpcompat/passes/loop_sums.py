@@ -1,4 +1,5 @@
 """A loop's weight gradient, `sum += aᵀ·g`, becomes one product of the collected `a` and `g`."""
+
 from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
 from mpcompat.adapter import tf
@@ -46,10 +47,16 @@ def _defer(context: Context, variable: LoopVariable) -> None:
     waits = [name for term in own + rest for name in term.waits[0]]
     # The new variables begin when the sum does, so in the same branch and the same outer iteration.
     start = list(variable.enter.controls) + (
-        _triggers(context, initial) if from_zero else [editor.anchor(beside, initial)])
+        _triggers(context, initial) if from_zero else [editor.anchor(beside, initial)]
+    )
     remainder = editor.loop_variable(
-        beside, carried if from_zero else initial, "float32", loop_cond, start,
-        lambda total: _sum(context, beside, [total] + [term.tensor for term in rest], waits))
+        beside,
+        carried if from_zero else initial,
+        "float32",
+        loop_cond,
+        start,
+        lambda total: _sum(context, beside, [total] + [term.tensor for term in rest], waits),
+    )
     totals = [] if from_zero else [remainder]
     for term in products:
         product = view.producer(term.tensor)
@@ -106,7 +113,7 @@ def _addends(view: GraphView, end: Node) -> List[_Term]:
         if node.op in _SUMS:
             todo += [_Term(tensor, waits, term.zeros) for tensor in node.inputs]
         elif len(zeros) == 1 and len(node.inputs) == 2:
-            taken, = (tensor for tensor in node.inputs if tensor not in zeros)
+            (taken,) = (tensor for tensor in node.inputs if tensor not in zeros)
             todo.append(_Term(taken, ((),) + waits, (zeros[0],) + term.zeros))
         else:
             terms.append(term)
@@ -147,7 +154,11 @@ def _deferrable(context: Context, term: _Term, sum_shape: Shape) -> Shape:
 
 
 def _collect(
-    context: Context, term: _Term, tensor: str, width: Optional[int], start: List[str],
+    context: Context,
+    term: _Term,
+    tensor: str,
+    width: Optional[int],
+    start: List[str],
     loop_cond: str,
 ) -> str:
     """The rows of `tensor` from all iterations that computed the term, as one matrix."""
@@ -160,8 +171,12 @@ def _collect(
         # Waiting for both operands keeps the push in the product's branch.
         ready = [editor.anchor(product, operand) for operand in product.inputs]
         pushed = add(
-            "TensorListPushBack", rows, tensor, element_dtype="float32",
-            after=ready + list(product.controls + term.waits[0]))
+            "TensorListPushBack",
+            rows,
+            tensor,
+            element_dtype="float32",
+            after=ready + list(product.controls + term.waits[0]),
+        )
         for zeros, waits in zip(term.zeros, term.waits[1:]):
             skipped = add("Identity", rows, after=[editor.anchor(product, zeros)], T="variant")
             pushed = add("Merge", pushed, skipped, N=2, T="variant")
@@ -170,9 +185,13 @@ def _collect(
 
     frame = editor.frames.of(loop_cond)[:-1]
     empty = add(
-        "EmptyTensorList", editor.constant(product, (-1, width), "int32", frame),
-        editor.constant(product, -1, "int32", frame), after=start,
-        element_dtype="float32", shape_type="int32")
+        "EmptyTensorList",
+        editor.constant(product, (-1, width), "int32", frame),
+        editor.constant(product, -1, "int32", frame),
+        after=start,
+        element_dtype="float32",
+        shape_type="int32",
+    )
     rows = editor.loop_variable(product, empty, "variant", loop_cond, (), step)
     element_shape = tf.AttrValue(shape=tf.TensorShape([None, width]).as_proto())
     matrix = add("TensorListConcat", rows, element_dtype="float32", element_shape=element_shape)

@@ -1,4 +1,5 @@
 """Lowers each product on its own: 16-bit operands in, float32 out under the node's own name."""
+
 from typing import List, NamedTuple, Optional
 
 from mpcompat.graph.editor import with_attrs
@@ -18,7 +19,9 @@ class _Converted(NamedTuple):
 def lower_products(context: Context) -> None:
     view, editor = context.view, context.editor
     # Rule on all of them first, while the graph still has the user's shape.
-    rulings = [(n.name, context.decide(n)) for n in editor.open_nodes(ALL_PRODUCTS) if is_candidate(n)]
+    rulings = [
+        (n.name, context.decide(n)) for n in editor.open_nodes(ALL_PRODUCTS) if is_candidate(n)
+    ]
     for name, decision in rulings:
         # A product that was moved out of its loop comes later, and speaks for the original.
         context.decisions[decision.node] = decision
@@ -39,7 +42,8 @@ def _lower(context: Context, node: Node, product: Product) -> None:
     inputs[product.first.position], inputs[product.second.position] = first.tensor, second.tensor
     controls = tuple(dict.fromkeys(list(node.controls) + first.waits + second.waits))
     half = editor.add_like(
-        node._replace(controls=controls), inputs, **dict.fromkeys(type_attrs(node), dtype))
+        node._replace(controls=controls), inputs, **dict.fromkeys(type_attrs(node), dtype)
+    )
 
     if first.scale and second.scale:
         result = editor.add(node, "Cast", half, SrcT=dtype, DstT="float32")
@@ -57,7 +61,9 @@ def _with_examples_levelled(context: Context, node: Node, product: Product) -> N
     positions = product.first.position, product.second.position
     first, second = (node.inputs[position] for position in positions)
     invariants, scaler = context.invariants, scaling.Scaler(context.editor, node)
-    if any(invariants.holds(t, node) or invariants.may_change_before(t, node) for t in (first, second)):
+    if any(
+        invariants.holds(t, node) or invariants.may_change_before(t, node) for t in (first, second)
+    ):
         return node
     if node.name in context.deferred:
         first, second = scaler.balanced(first, second, product.example_axes)
@@ -79,7 +85,9 @@ def _convert(
         tensor = context.invariants.outside(tensor)
     elif context.invariants.may_change_before(tensor, node):
         # A reference variable's value is whatever its buffer holds when the product starts.
-        after = [source for source in node.sources() if source != context.view.producer(tensor).name]
+        after = [
+            source for source in node.sources() if source != context.view.producer(tensor).name
+        ]
 
     scale = None
     if dtype == "float16":

@@ -1,4 +1,5 @@
 """Runs the passes over a graph, one batch of new nodes at a time."""
+
 from typing import Any, Callable, Iterable, List, Sequence
 
 from mpcompat.adapter import tf
@@ -51,7 +52,9 @@ class Rewriter:
         self.library.update(graph_def.library)
         if self.view.nodes:
             # A copy, so that each growth does not keep one more whole GraphDef alive.
-            graph_def = tf.GraphDef(node=[n for n in graph_def.node if n.name not in self.view.nodes])
+            graph_def = tf.GraphDef(
+                node=[n for n in graph_def.node if n.name not in self.view.nodes]
+            )
         for proto in graph_def.node:
             self.context.editor.put(Node.from_proto(proto))
         self._run(self.context, self._passes)
@@ -68,7 +71,8 @@ class Rewriter:
 
         def used_by(users: Iterable[Any]) -> List[str]:
             names = [
-                name for user in users
+                name
+                for user in users
                 for name in [user.op] + [ref.name for ref in function_references(user.attr)]
             ]
             return [name for name in names if name in functions]

@@ -1,4 +1,5 @@
 """A loop saves the 16-bit copy for its backward pass, when that is all the pass will use."""
+
 from mpcompat.graph.containers import CREATORS, POPS, Stack, stack_of
 from mpcompat.graph.editor import with_attrs
 from mpcompat.graph.view import Node, output
@@ -16,7 +17,8 @@ def narrow_saved_values(context: Context) -> None:
 
 def _type_attr(node: Node) -> str:
     return {"StackV2": "elem_type", "StackPushV2": "T", "StackPopV2": "elem_type"}.get(
-        node.op, "element_dtype")
+        node.op, "element_dtype"
+    )
 
 
 def _value(reader: Node) -> str:
@@ -30,7 +32,8 @@ def _only_narrowed(context: Context, stack: Stack) -> bool:
     # A StackPushV2 returns its input, too.
     echoed = stack.push.op == "StackPushV2" and view.consumers(stack.push.name)
     return (
-        bool(users) and not echoed
+        bool(users)
+        and not echoed
         and all(user.op == "Cast" and user.dtype("DstT") == context.target.dtype for user in users)
         and all(node.name in context.editor.open for node in members + users)
         and all(context.runs_in_16_bits(node, attr=_type_attr(node)) for node in members)

@@ -4,6 +4,7 @@ Along the summed axes, the first operand is scaled to a largest magnitude in [1,
 to a sum of magnitudes in [2^13, 2^14). By Hölder's inequality no result or partial sum reaches
 2^15, however many terms there are, and small values are lifted clear of underflow.
 """
+
 from typing import Any, NamedTuple, Sequence, Tuple
 
 from mpcompat.graph.editor import Editor
@@ -23,10 +24,10 @@ class Rule(NamedTuple):
     undo: str
 
 
-FIRST = Rule("Max", 2.0 ** -126, "RealDiv", "Mul")
-SECOND = Rule("Sum", 2.0 ** -113, "Mul", "RealDiv")
-SECOND_NORM = 2.0 ** 13
-_LARGEST = 2.0 ** 126
+FIRST = Rule("Max", 2.0**-126, "RealDiv", "Mul")
+SECOND = Rule("Sum", 2.0**-113, "Mul", "RealDiv")
+SECOND_NORM = 2.0**13
+_LARGEST = 2.0**126
 
 
 class Scaler:
@@ -59,7 +60,8 @@ class Scaler:
         A masked or saturated example has no gradient, however large its values are.
         """
         total = self._add(
-            "Sum", self._add("Abs", second), self._constant(axes, "int32", second), keep_dims=True)
+            "Sum", self._add("Abs", second), self._constant(axes, "int32", second), keep_dims=True
+        )
         active = self._add("NotEqual", total, self._constant(0.0, "float32", second))
         active = self._editor.add_shared(self._product, "Cast", active, SrcT="bool", DstT="float32")
         return self._add("Mul", first, active)

@@ -1,4 +1,5 @@
 """A roofline estimate of whether a product gains from 16 bits."""
+
 import functools
 import operator
 from typing import Container, Iterable, NamedTuple, Optional
@@ -42,8 +43,13 @@ def elements(sizes: Iterable[Optional[int]], unknown: int = 1) -> int:
 
 
 def gains(
-    view: GraphView, node: Node, product: Product, hoisted: Container[str], in_loop: bool,
-    device_type: str, dtype: str,
+    view: GraphView,
+    node: Node,
+    product: Product,
+    hoisted: Container[str],
+    in_loop: bool,
+    device_type: str,
+    dtype: str,
 ) -> bool:
     """Whether the faster product pays for its conversions, but for the `hoisted` operands'."""
     tensors = [node.name, node.inputs[product.first.position], node.inputs[product.second.position]]
@@ -60,7 +66,11 @@ def gains(
         return max(flops / flops_per_second, traffic)
 
     conversions = sum(
-        max(size * overhead.bytes_per_element / device.bytes_per_second,
-            overhead.ops * device.seconds_per_op)
-        for tensor, size in zip(tensors, sizes) if tensor not in hoisted)
+        max(
+            size * overhead.bytes_per_element / device.bytes_per_second,
+            overhead.ops * device.seconds_per_op,
+        )
+        for tensor, size in zip(tensors, sizes)
+        if tensor not in hoisted
+    )
     return seconds(device.half_flops, 2) + conversions < seconds(device.float32_flops, 4)

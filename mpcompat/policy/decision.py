@@ -1,4 +1,5 @@
 """Which dtype each product gets, and why."""
+
 import collections
 from typing import Container, Iterable, NamedTuple
 
@@ -24,12 +25,18 @@ class Decision(NamedTuple):
 def is_candidate(node: Node) -> bool:
     """Whether a product is float32, and no earlier rewrite has ruled on it."""
     return REASON_ATTR not in node.attr and all(
-        node.dtype(key) == "float32" for key in type_attrs(node))
+        node.dtype(key) == "float32" for key in type_attrs(node)
+    )
 
 
 def decide(
-    view: GraphView, node: Node, name: str, target: Target, options: Options,
-    hoisted: Container[str] = (), in_loop: bool = False,
+    view: GraphView,
+    node: Node,
+    name: str,
+    target: Target,
+    options: Options,
+    hoisted: Container[str] = (),
+    in_loop: bool = False,
 ) -> Decision:
     """`hoisted` are the operands whose conversion can leave the loop."""
     name = without_suffixes(name)
@@ -52,7 +59,8 @@ def decide(
     if not has_kernel(node.op, device, target.dtype, type_attrs(node)[0]):
         return stays("the %s has no %s kernel for %s" % (device, target.dtype, node.op))
     if target.weighs_cost and not cost.gains(
-            view, node, product, hoisted, in_loop, target.device_type, target.dtype):
+        view, node, product, hoisted, in_loop, target.device_type, target.dtype
+    ):
         return stays("it is too small to gain from %s" % target.dtype)
     return Decision(name, node.op, target.dtype, target.reason)
 

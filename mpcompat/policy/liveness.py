@@ -1,4 +1,5 @@
 """How long each tensor of a run holds its memory, in float32 or under mpcompat's rewrite."""
+
 import collections
 import itertools
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
@@ -13,10 +14,38 @@ from mpcompat.policy.products import PRODUCTS
 
 # Ops that write over an input which nothing else needs.
 _IN_PLACE = {
-    "Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log",
-    "Floor", "Maximum", "Minimum", "Select", "SelectV2", "BiasAdd", "Softmax", "Relu", "Relu6",
-    "Elu", "LeakyRelu", "Tanh", "Sigmoid", "ReluGrad", "Relu6Grad", "EluGrad", "LeakyReluGrad",
-    "TanhGrad", "SigmoidGrad", "ZerosLike",
+    "Add",
+    "AddV2",
+    "AddN",
+    "Sub",
+    "Mul",
+    "RealDiv",
+    "Neg",
+    "Square",
+    "Sqrt",
+    "Rsqrt",
+    "Exp",
+    "Log",
+    "Floor",
+    "Maximum",
+    "Minimum",
+    "Select",
+    "SelectV2",
+    "BiasAdd",
+    "Softmax",
+    "Relu",
+    "Relu6",
+    "Elu",
+    "LeakyRelu",
+    "Tanh",
+    "Sigmoid",
+    "ReluGrad",
+    "Relu6Grad",
+    "EluGrad",
+    "LeakyReluGrad",
+    "TanhGrad",
+    "SigmoidGrad",
+    "ZerosLike",
 }
 
 
@@ -52,12 +81,15 @@ class Liveness:
         self._dtype, self._root, self._bytes = dtype, buffers.root, buffers.bytes
         self._steps = {node.name: step for step, node in enumerate(sizes.order)}
         self._loop_ends: Dict[Frame, int] = {
-            sizes.frames.of(node.name)[:1]: step for step, node in enumerate(sizes.order)}
+            sizes.frames.of(node.name)[:1]: step for step, node in enumerate(sizes.order)
+        }
         self._last: Dict[_Held, int] = collections.defaultdict(int)
         self._stacked: Dict[_Held, int] = collections.defaultdict(int)
         self._last_reads: Dict[arrays.Array, int] = {
-            sizes.arrays.of[node.name]: self._end_of(node) for node in sizes.order
-            if node.op in arrays.READS | arrays.BULK_READS}
+            sizes.arrays.of[node.name]: self._end_of(node)
+            for node in sizes.order
+            if node.op in arrays.READS | arrays.BULK_READS
+        }
         self.spans: List[Span] = []
         for step, node in enumerate(sizes.order):
             self._visit(node, step)
@@ -124,10 +156,15 @@ class Liveness:
             return
         size = self._bytes(held.tensor) // (1 if held.copy is None else 2)
         first = self._steps.get(node.name, 0)
-        if held.copy is None and node.op in _IN_PLACE and any(
-            self._last.get(_Held(root)) == first and self._bytes(root) == size
-            and self._sizes.view.producer(root).op not in VARIABLES + ("Const",)
-            for root, _ in map(self._root, node.inputs)
+        if (
+            held.copy is None
+            and node.op in _IN_PLACE
+            and any(
+                self._last.get(_Held(root)) == first
+                and self._bytes(root) == size
+                and self._sizes.view.producer(root).op not in VARIABLES + ("Const",)
+                for root, _ in map(self._root, node.inputs)
+            )
         ):
             first += 1
         if held.copy is not None and self._dtype == "float16":  # scaled first, in float32

@@ -1,4 +1,5 @@
 """Forecasts the peak memory of a run, and says what would make it fit."""
+
 import collections
 import math
 import re
@@ -25,7 +26,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 def readable(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return "%.*f %s" % (bool(power), size / 1024 ** power, _UNITS[power])
+    return "%.*f %s" % (bool(power), size / 1024**power, _UNITS[power])
 
 
 def parse_bytes(text: Any) -> int:
@@ -59,8 +60,12 @@ class Forecast:
     """One run's memory. `fed` maps each fed tensor to its shape, or to None if that is open."""
 
     def __init__(
-        self, view: GraphView, training: Training, fetches: Sequence[str],
-        fed: Mapping[str, Shape], batch: Optional[int] = None,
+        self,
+        view: GraphView,
+        training: Training,
+        fetches: Sequence[str],
+        fed: Mapping[str, Shape],
+        batch: Optional[int] = None,
     ) -> None:
         self._view, self._fetches, self._backward = view, fetches, training.backward
         self._fed = {canonical(name): shape for name, shape in fed.items()}
@@ -68,8 +73,10 @@ class Forecast:
         self._weight_shapes = {declared(node)[0].shape for node in training.variables}
         needed = view.ancestors(map(node_of, fetches), self._fed)
         self._inputs = {
-            name: declared(node)[0].shape for name, node in view.nodes.items()
-            if is_input(node) and declared(node) and (name in needed or name in self._fed)}
+            name: declared(node)[0].shape
+            for name, node in view.nodes.items()
+            if is_input(node) and declared(node) and (name in needed or name in self._fed)
+        }
         self._from_inputs: Set[str] = view.descendants([*self._inputs, *map(node_of, self._fed)])
         self._is_open = any(shape is None or None in shape for shape in self._inputs.values())
         stated = self._stated_batch()
@@ -87,7 +94,8 @@ class Forecast:
         ratio = batch / self.sizes.batch
         return [
             span._replace(size=int(span.size * ratio ** self._power(span.tensor)))
-            for span in self._spans[dtype]]
+            for span in self._spans[dtype]
+        ]
 
     def at_peak(self, dtype: str, batch: Optional[int] = None) -> List[Span]:
         spans = self.spans(dtype, batch or self.batch)
@@ -124,8 +132,11 @@ class Forecast:
             return ""
         return (
             "Sizes that the graph leaves open, as at %s, were guessed (a sequence as %d long)."
-            % (next(name for name in self._view.nodes if name in self.sizes.guessed),
-               ASSUMED_LENGTH))
+            % (
+                next(name for name in self._view.nodes if name in self.sizes.guessed),
+                ASSUMED_LENGTH,
+            )
+        )
 
     def _stated_batch(self) -> Optional[int]:
         """The batch size that fed shapes or the graph itself fix, if they do."""
@@ -140,7 +151,8 @@ class Forecast:
         """All that comes from the inputs does, except the gradients of weights."""
         name = node_of(tensor)
         return name in self._from_inputs and not (
-            name in self._backward and self.sizes.value(tensor).shape in self._weight_shapes)
+            name in self._backward and self.sizes.value(tensor).shape in self._weight_shapes
+        )
 
     def _power(self, tensor: str) -> float:
         """The power of the batch size with which a tensor grows."""
@@ -159,7 +171,7 @@ class Forecast:
         own = self._inputs.get(name) or (None,) * len(shape or ())
         for axis, size in enumerate(shape or ()):
             if size == self.sizes.batch and own[axis] is None:
-                return tuple(shape[:axis]) + (2 * size,) + tuple(shape[axis + 1:])
+                return tuple(shape[:axis]) + (2 * size,) + tuple(shape[axis + 1 :])
         return shape
 
 
@@ -169,12 +181,21 @@ def fixed_part_cures(forecast: Forecast) -> List[str]:
     weights = forecast.resident[WEIGHTS]
     largest = max(weights, key=weights.__getitem__, default="")
     cures = [
-        (sizes[SLOTS], "Use an optimizer with fewer slots, such as momentum or Adafactor: they "
-         "take %s." % readable(sizes[SLOTS])),
-        (sizes[SHADOWS], "Create the EMA under tf.device('/cpu:0'), or drop it: it takes %s."
-         % readable(sizes[SHADOWS])),
-        (weights.get(largest, 0), "Shrink the largest weight, %s (%s), or place it on the CPU."
-         % (largest, readable(weights.get(largest, 0)))),
+        (
+            sizes[SLOTS],
+            "Use an optimizer with fewer slots, such as momentum or Adafactor: they "
+            "take %s." % readable(sizes[SLOTS]),
+        ),
+        (
+            sizes[SHADOWS],
+            "Create the EMA under tf.device('/cpu:0'), or drop it: it takes %s."
+            % readable(sizes[SHADOWS]),
+        ),
+        (
+            weights.get(largest, 0),
+            "Shrink the largest weight, %s (%s), or place it on the CPU."
+            % (largest, readable(weights.get(largest, 0))),
+        ),
     ]
     return [cure for saving, cure in sorted(cures, reverse=True) if saving]
 
@@ -187,8 +208,10 @@ def explain_memory(
     fed = {name: tuple(shape) for name, shape in request_feeds_to_shapes.items()}
     forecast = Forecast(view, Training(view), fetches, fed)
     parts, total, least = forecast.parts(dtype), forecast.total(dtype), forecast.total(dtype, 1)
-    lines = ["mpcompat forecasts a peak of %s for this run, at batch %d in %s:"
-             % (readable(total), forecast.batch, dtype)]
+    lines = [
+        "mpcompat forecasts a peak of %s for this run, at batch %d in %s:"
+        % (readable(total), forecast.batch, dtype)
+    ]
     lines += ["  %-28s%12s" % (part, readable(size)) for part, size in parts.items()]
     spans = forecast.at_peak(dtype)
     if spans:
@@ -199,7 +222,9 @@ def explain_memory(
         lines += fixed_part_cures(forecast)
     else:
         half = max(1, forecast.batch // 2)
-        lines.append("A smaller batch will help: batch %d needs %s, and one example %s."
-                     % (half, readable(forecast.total(dtype, half)), readable(least)))
+        lines.append(
+            "A smaller batch will help: batch %d needs %s, and one example %s."
+            % (half, readable(forecast.total(dtype, half)), readable(least))
+        )
     lines += [forecast.caveat(), "`mpcompat check --budget` names the largest batch that fits."]
     return "\n".join(filter(None, lines))

@@ -1,8 +1,10 @@
 """What the user asked for. Imports no TensorFlow, so that the command can check flags first."""
+
 import difflib
 import fnmatch
+import functools
 import re
-from typing import Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Callable, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from mpcompat.errors import UsageError
 
@@ -27,7 +29,8 @@ class Options(NamedTuple):
             if not isinstance(pattern, str):
                 raise UsageError(
                     "keep_float32 takes node names or globs such as 'decoder/*', not %r. "
-                    "For a tensor, pass its `.op.name`." % (pattern,))
+                    "For a tensor, pass its `.op.name`." % (pattern,)
+                )
         return cls(str(name), patterns)
 
     def within(self, outer: "Options") -> "Options":
@@ -42,11 +45,20 @@ class Options(NamedTuple):
 
 def covers(pattern: str, name: str) -> bool:
     """Whether a glob matches a node, a scope around it, or the node whose gradient it is."""
-    pattern = re.sub(r"(:\d+|/)$", "", pattern)
-    return any(
-        fnmatch.fnmatchcase(candidate, pattern) or fnmatch.fnmatchcase(candidate, pattern + "/*")
-        for candidate in [name] + _GRADIENT.findall(name)
-    )
+    matches = _matcher(pattern)
+    return any(matches(candidate) for candidate in _candidates(name))
+
+
+@functools.lru_cache(maxsize=None)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    glob = re.sub(r"(:\d+|/)$", "", pattern)
+    own, within = (re.compile(fnmatch.translate(text)).match for text in (glob, glob + "/*"))
+    return lambda name: own(name) or within(name)
+
+
+@functools.lru_cache(maxsize=16)
+def _candidates(name: str) -> List[str]:
+    return [name] + _GRADIENT.findall(name)
 
 
 def unmatched_message(patterns: Sequence[str], products: Sequence[str]) -> str:
@@ -54,4 +66,5 @@ def unmatched_message(patterns: Sequence[str], products: Sequence[str]) -> str:
     return (
         "keep_float32 pattern %s matches no node. Patterns are globs over whole node names; "
         "the nearest products are %s. Correct or remove it."
-        % (", ".join(map(repr, patterns)), ", ".join(map(repr, examples)) or "none"))
+        % (", ".join(map(repr, patterns)), ", ".join(map(repr, examples)) or "none")
+    )

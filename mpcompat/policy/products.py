@@ -1,4 +1,5 @@
 """The ops that run in 16 bits, each described as a sum over axes of `first * second`."""
+
 import functools
 import string
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
@@ -118,8 +119,11 @@ def _convolution(rank: int, result: str, view: GraphView, node: Node) -> Product
     gradient = along(2, (channel,), filter_out)
     if depthwise:
         multiplier = size(node.name, filter_out)
-        gradient = along(2, (), filter_out) if not multiplier else gradient._replace(
-            to_result=(("Reshape", (1, 1, -1, multiplier)),))
+        gradient = (
+            along(2, (), filter_out)
+            if not multiplier
+            else gradient._replace(to_result=(("Reshape", (1, 1, -1, multiplier)),))
+        )
     return Product(image, gradient, True, tuple(range(1, rank)))
 
 
@@ -142,11 +146,25 @@ PRODUCTS: Dict[str, Callable[[GraphView, Node], Product]] = {
 
 _FUSED = "a fused RNN op keeps its state and sums inside, where their range cannot be bounded"
 # Ops that multiply matrices and stay float32, with the reason.
-UNSAFE_PRODUCTS = dict.fromkeys([
-    "BlockLSTM", "BlockLSTMGrad", "BlockLSTMV2", "BlockLSTMGradV2", "LSTMBlockCell",
-    "LSTMBlockCellGrad", "GRUBlockCell", "GRUBlockCellGrad", "CudnnRNN", "CudnnRNNV2",
-    "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV2", "CudnnRNNBackpropV3",
-], _FUSED)
+UNSAFE_PRODUCTS = dict.fromkeys(
+    [
+        "BlockLSTM",
+        "BlockLSTMGrad",
+        "BlockLSTMV2",
+        "BlockLSTMGradV2",
+        "LSTMBlockCell",
+        "LSTMBlockCellGrad",
+        "GRUBlockCell",
+        "GRUBlockCellGrad",
+        "CudnnRNN",
+        "CudnnRNNV2",
+        "CudnnRNNV3",
+        "CudnnRNNBackprop",
+        "CudnnRNNBackpropV2",
+        "CudnnRNNBackpropV3",
+    ],
+    _FUSED,
+)
 
 ALL_PRODUCTS = frozenset(PRODUCTS) | frozenset(UNSAFE_PRODUCTS)
 

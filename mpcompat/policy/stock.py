@@ -2,6 +2,7 @@
 
 It also explains the real pass, which gives no reasons.
 """
+
 import collections
 from typing import Callable, Container, Dict, Iterable, List, Optional, Set
 
@@ -68,8 +69,10 @@ class Flow:
         self.view, self.index = view, index
         keys = {name: value_attr(view.nodes[name]) for name in names}
         typed = {
-            name: key for name, key in keys.items()
-            if key and view.nodes[name].dtype(key) == "float32"}
+            name: key
+            for name, key in keys.items()
+            if key and view.nodes[name].dtype(key) == "float32"
+        }
         self.ops = {name: view.nodes[name].op for name in typed}
         self.before: Dict[str, List[str]] = collections.defaultdict(list)
         self.after: Dict[str, List[str]] = collections.defaultdict(list)
@@ -82,7 +85,9 @@ class Flow:
                     self._join(source, name)
         self.groups = {
             creator: [node.name for node in members if node.name in typed]
-            for creator, members in index.members.items() if creator in typed}
+            for creator, members in index.members.items()
+            if creator in typed
+        }
         reads = {*arrays.READS, *arrays.BULK_READS, *POPS}
         for members in self.groups.values():
             for reader in (name for name in members if self.ops[name] in reads):
@@ -125,8 +130,11 @@ class Flow:
         later = self.spread(products, lambda name: is_free(name, kinds), self.after)
         half = self.spread(products, later.__contains__, self.before)
         half = self.spread(
-            half, lambda name: is_free(name, ADJACENT) and not self._reads_variable(name),
-            self.before, self.after)
+            half,
+            lambda name: is_free(name, ADJACENT) and not self._reads_variable(name),
+            self.before,
+            self.after,
+        )
         for creator, members in self.groups.items():
             if not unsafe.isdisjoint(members):
                 half.difference_update(members)

@@ -1,4 +1,5 @@
 """The device and 16-bit dtype that a rewrite is for."""
+
 from typing import Any, NamedTuple, Optional
 
 from mpcompat.adapter import hardware, tf
@@ -43,7 +44,8 @@ def choose_target(dtype: str, machine: Machine) -> Target:
     if not has_kernel("MatMul", target.device_type, dtype):
         raise UsageError(
             "TensorFlow %s has no %s kernels for the %s. Use dtype='float16' or dtype='auto'."
-            % (tf.__version__, dtype, target.device_type))
+            % (tf.__version__, dtype, target.device_type)
+        )
     return target
 
 

@@ -1,4 +1,5 @@
 """`mixed_precision`: makes every Session that is opened in a block a safe one."""
+
 import contextlib
 import threading
 from typing import Any, Iterator, List, Optional, Tuple
@@ -40,7 +41,9 @@ def mixed_precision(
         raise TypeError("The first argument is `enabled`. Write dtype=%r." % (enabled,))
     own = Options.parse(dtype, keep_float32)
     with _lock:
-        block = _Block(enabled, own.within(_blocks[-1].options) if _blocks else own, own.keep_float32)
+        block = _Block(
+            enabled, own.within(_blocks[-1].options) if _blocks else own, own.keep_float32
+        )
         if not _blocks:
             _hooks.enter_context(sessions.opening_sessions_with(_initialize))
             _hooks.enter_context(switch.optimizers_left_unwrapped())
@@ -89,9 +92,13 @@ def enclosing() -> Tuple[Optional[Options], List[PatternCheck]]:
 def _initialize(session: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
     options, checks = enclosing()
     # As in TensorFlow, a ConfigProto overrules the switch, which the program may have turned off.
-    asked = sessions.asks_for_mixed_precision(config) if isinstance(config, tf.ConfigProto) else None
+    asked = (
+        sessions.asks_for_mixed_precision(config) if isinstance(config, tf.ConfigProto) else None
+    )
     wanted = switch.is_on() if asked is None else asked
-    open_session(session, target, graph, config, options if options and wanted else _FLOAT32, checks)
+    open_session(
+        session, target, graph, config, options if options and wanted else _FLOAT32, checks
+    )
 
 
 @contextlib.contextmanager

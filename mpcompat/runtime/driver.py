@@ -1,4 +1,5 @@
 """Carries a Session's runs out: on the shadow graph if it has one, and on the active weights."""
+
 import threading
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -52,7 +53,9 @@ def _substitute_for(session: Any) -> Any:
 class Driver:
     """Holds no reference to its Session, which must close as soon as it is dropped."""
 
-    def __init__(self, shadow: Optional[Shadow] = None, checks: Sequence[PatternCheck] = ()) -> None:
+    def __init__(
+        self, shadow: Optional[Shadow] = None, checks: Sequence[PatternCheck] = ()
+    ) -> None:
         self.shadow = shadow
         self.runs_own_graph = shadow is None
         self.lock = threading.RLock()
@@ -107,12 +110,14 @@ class Driver:
             return tuple(name if ":" in name else name + ":0" for name in names)
 
         request = Request(tensors(options.feed), tensors(options.fetch), tuple(options.target))
-        connected = [name for c in options.tensor_connection for name in (c.from_tensor, c.to_tensor)]
+        connected = [
+            name for c in options.tensor_connection for name in (c.from_tensor, c.to_tensor)
+        ]
         self.plan(session, Request(fetches=tensors(connected)))
         plan = self.plan(session, request)
         extended = CallableOptions()
         extended.CopyFrom(options)
-        extended.feed.extend(plan.request.feeds[len(request.feeds):])
+        extended.feed.extend(plan.request.feeds[len(request.feeds) :])
         stock = sessions.stock_callable(session, self.in_native_names(extended))
 
         def call(*values: Any, **keywords: Any) -> Any:
@@ -173,5 +178,6 @@ class Driver:
             dtype = self.shadow.rewriter.context.target.dtype if self.shadow else "float32"
             shapes = {name: value.shape for name, value in zip(request.feeds, values)}
             message += "\n\n" + explain_memory(
-                session.graph, shapes, request.fetches + request.targets, dtype)
+                session.graph, shapes, request.fetches + request.targets, dtype
+            )
         return type(error)(error.node_def, error.op, message)

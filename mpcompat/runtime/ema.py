@@ -1,4 +1,5 @@
 """`mpcompat.ema_weights`."""
+
 import contextlib
 from typing import Any, Iterator
 
@@ -24,7 +25,8 @@ def ema_weights(sess: Any, ema: Any = None) -> Iterator[Any]:
     if session is None:
         raise UsageError(
             "ema_weights needs an open Session or MonitoredSession, not %r. For an Estimator, "
-            "pass hooks=[mpcompat.EmaHook(estimator)] to evaluate or predict." % (sess,))
+            "pass hooks=[mpcompat.EmaHook(estimator)] to evaluate or predict." % (sess,)
+        )
     _substitution(session, ema)  # fails now, if it is going to
     this_thread.substitutes.append((sess, lambda running: _substitution(running, ema)))
     try:
@@ -35,7 +37,8 @@ def ema_weights(sess: Any, ema: Any = None) -> Iterator[Any]:
     if recovered is not None and sessions.driver_of(recovered) is None:
         raise RuntimeError(
             "The MonitoredSession reconnected inside ema_weights, and its later runs read the "
-            "training weights. Evaluate again, or keep it inside mpcompat.mixed_precision().")
+            "training weights. Evaluate again, or keep it inside mpcompat.mixed_precision()."
+        )
 
 
 def _substitution(session: Any, ema: Any) -> Substitution:

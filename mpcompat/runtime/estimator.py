@@ -1,4 +1,5 @@
 """`mpcompat.EmaHook`: averaged weights for an Estimator's evaluate and predict."""
+
 import collections
 from typing import Any, Dict, List
 
@@ -26,7 +27,8 @@ class EmaHook(tf.train.SessionRunHook):
         if tf.get_collection(tf.GraphKeys.TRAIN_OP):
             raise UsageError(
                 "EmaHook would replace the weights that are being trained. Pass it to evaluate "
-                "or predict only.")
+                "or predict only."
+            )
         meta = tf.MetaGraphDef()
         with tf.gfile.GFile(self._checkpoints()[-1] + ".meta", "rb") as file:
             meta.ParseFromString(file.read())
@@ -38,9 +40,12 @@ class EmaHook(tf.train.SessionRunHook):
         if not wanted:
             raise UsageError(NO_AVERAGES)
         # A list is a partitioned variable.
-        self._saver = tf.train.Saver({
-            key: parts if parts[0].to_proto().HasField("save_slice_info_def") else parts[0]
-            for key, parts in wanted.items()})
+        self._saver = tf.train.Saver(
+            {
+                key: parts if parts[0].to_proto().HasField("save_slice_info_def") else parts[0]
+                for key, parts in wanted.items()
+            }
+        )
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         # Training may have written newer checkpoints; the step tells which one was restored.
@@ -52,14 +57,17 @@ class EmaHook(tf.train.SessionRunHook):
                 return
         raise UsageError(
             "No checkpoint at %r is from step %d, which the Estimator restored. Give EmaHook the "
-            "same prefix as `checkpoint_path`." % (self._path, step))
+            "same prefix as `checkpoint_path`." % (self._path, step)
+        )
 
     def _checkpoints(self) -> List[str]:
         if tf.train.checkpoint_exists(self._path) and not tf.gfile.IsDirectory(self._path):
             return [self._path]
         state = tf.train.get_checkpoint_state(self._path)
         if state is None:
-            raise UsageError("There is no checkpoint at %r. Train the Estimator first." % self._path)
+            raise UsageError(
+                "There is no checkpoint at %r. Train the Estimator first." % self._path
+            )
         return list(state.all_model_checkpoint_paths)
 
 

@@ -1,4 +1,5 @@
 """Notices keep_float32 patterns that match nothing, which are most likely typos."""
+
 from typing import Iterable, List, Optional, Sequence
 
 from mpcompat.errors import UsageError

@@ -1,4 +1,5 @@
 """Reads a model from disk: .meta, .pb, .pbtxt, a SavedModel or a checkpoint folder."""
+
 import itertools
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
@@ -10,7 +11,11 @@ from mpcompat.adapter.model_formats import SavedModel, register_contrib_ops, reg
 from mpcompat.errors import UsageError
 
 GRAPH_DEF, META_GRAPH, SAVED_MODEL, CHECKPOINT = (
-    "GraphDef", "MetaGraphDef", "SavedModel", "checkpoint")
+    "GraphDef",
+    "MetaGraphDef",
+    "SavedModel",
+    "checkpoint",
+)
 
 # Text is parsed in Python, at a few MiB a second.
 MAX_BINARY_BYTES, MAX_TEXT_BYTES = 1 << 30, 64 << 20
@@ -59,7 +64,8 @@ def require_ops(graph_def: Any, name: str) -> None:
         raise UsageError(
             "%s uses ops that TensorFlow %s lacks: %s. Use the TensorFlow that built it. For a "
             "custom op, call tf.load_op_library and then mpcompat from Python."
-            % (name, tf.__version__, ", ".join(unknown[:5])))
+            % (name, tf.__version__, ", ".join(unknown[:5]))
+        )
 
 
 def checkpoint_shapes(location: Any) -> Dict[str, List[int]]:
@@ -69,7 +75,8 @@ def checkpoint_shapes(location: Any) -> Dict[str, List[int]]:
     except (tf.errors.OpError, ValueError) as error:
         raise UsageError(
             "Cannot read the checkpoint %s: %s. Give its folder, or a prefix such as "
-            "model.ckpt-100." % (location, getattr(error, "message", error))) from None
+            "model.ckpt-100." % (location, getattr(error, "message", error))
+        ) from None
 
 
 def _load(path: Path) -> ModelFile:
@@ -95,8 +102,7 @@ def _latest_meta(folder: Path) -> Path:
     others = sorted(folder.glob("*.meta"), key=lambda file: (file.stat().st_mtime, file.name))
     found = [file for file in named + others[::-1] if file.is_file()]
     if not found:
-        raise UsageError(
-            "%s holds no saved_model.pb and no .meta file. %s" % (folder, _ACCEPTED))
+        raise UsageError("%s holds no saved_model.pb and no .meta file. %s" % (folder, _ACCEPTED))
     return found[0]
 
 
@@ -108,7 +114,8 @@ def _read(path: Path, contents: Sequence[Tuple[str, bool]], prefix: Path) -> Mod
         raise UsageError(
             "%s has %d MiB, and the limit for such a file is %d MiB. Export the graph in binary "
             "form, with its weights as variables and not as constants."
-            % (path, size >> 20, limit >> 20))
+            % (path, size >> 20, limit >> 20)
+        )
     data, problems = path.read_bytes(), []
     for kind, is_text in contents:
         if is_text and size > MAX_TEXT_BYTES:
@@ -122,8 +129,9 @@ def _read(path: Path, contents: Sequence[Tuple[str, bool]], prefix: Path) -> Mod
             return ModelFile(kind, path, meta_graphs, checkpoint, is_text)
     raise UsageError(
         "%s is not a whole %s in %s (%s). It is cut short or holds something else: export or copy "
-        "it again." % (path, contents[0][0], "UTF-8 text" if contents[0][1] else "binary form",
-                       problems[0]))
+        "it again."
+        % (path, contents[0][0], "UTF-8 text" if contents[0][1] else "binary form", problems[0])
+    )
 
 
 def _parse(data: bytes, kind: str, is_text: bool) -> Tuple[Any, ...]:

@@ -1,4 +1,5 @@
 """Opens a Session in a given precision."""
+
 from typing import Any, Sequence
 
 from mpcompat.adapter import sessions, tf
@@ -14,11 +15,16 @@ from mpcompat.runtime.shadow import Shadow
 EAGER_REPAIR = (
     "mpcompat works on graphs and Sessions, but eager execution is on. Call "
     "tf.compat.v1.disable_eager_execution() first, or build the model inside "
-    "`with tf.Graph().as_default():`.")
+    "`with tf.Graph().as_default():`."
+)
 
 
 def open_session(
-    session: Any, target: Any, graph: Any, config: Any, options: Options,
+    session: Any,
+    target: Any,
+    graph: Any,
+    config: Any,
+    options: Options,
     checks: Sequence[PatternCheck],
 ) -> None:
     """Does the work of BaseSession.__init__."""

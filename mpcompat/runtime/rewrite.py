@@ -1,7 +1,9 @@
 """`mpcompat.rewrite`: the rewritten graph itself."""
+
 from typing import Any
 
 from mpcompat.adapter import tf
+from mpcompat.graph.pruning import imported
 from mpcompat.log import logger
 from mpcompat.passes.pipeline import Rewriter
 from mpcompat.policy.decision import summarize
@@ -18,24 +20,19 @@ def rewrite(graph: Any, *, dtype: Any = "auto", keep_float32: Patterns = ()) -> 
     """
     options = Options.parse(dtype, keep_float32)
     if isinstance(graph, tf.Graph):
-        return _imported(_rewritten(graph, options))
+        return imported(_rewritten(graph, options))
     if isinstance(graph, tf.GraphDef):
-        return _rewritten(_imported(graph), options)
+        return _rewritten(imported(graph), options)
     if isinstance(graph, tf.MetaGraphDef):
         copy = tf.MetaGraphDef()
         copy.CopyFrom(graph)
-        copy.graph_def.CopyFrom(_rewritten(_imported(graph.graph_def), options))
+        copy.graph_def.CopyFrom(_rewritten(imported(graph.graph_def), options))
         copy.meta_info_def.ClearField("stripped_op_list")  # it would lack the new ops
         return copy
     raise TypeError(
         "rewrite takes a tf.Graph, GraphDef or MetaGraphDef, not %s. For a Session, pass "
-        "sess.graph." % type(graph).__name__)
-
-
-def _imported(graph_def: Any) -> Any:
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
-    return graph
+        "sess.graph." % type(graph).__name__
+    )
 
 
 def _rewritten(graph: Any, options: Options) -> Any:

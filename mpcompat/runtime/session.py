@@ -1,4 +1,5 @@
 """`mpcompat.Session`."""
+
 from typing import Any, List
 
 from mpcompat.adapter import sessions, tf
@@ -29,7 +30,12 @@ class Session(sessions.Driven, tf.Session, _Opener):
     """
 
     def __init__(
-        self, target: Any = "", graph: Any = None, config: Any = None, *, dtype: Any = "auto",
+        self,
+        target: Any = "",
+        graph: Any = None,
+        config: Any = None,
+        *,
+        dtype: Any = "auto",
         keep_float32: Patterns = (),
     ) -> None:
         self._session = None  # BaseSession.__del__ reads it, also after a refusal

@@ -1,4 +1,5 @@
 """The graph that a mixed-precision Session really executes."""
+
 from typing import Callable, Dict, Iterable, List, Set
 
 from mpcompat.adapter.native_graph import NativeGraph, scopes_of
@@ -31,7 +32,9 @@ class Shadow:
     def twins(self, feeds: Iterable[str]) -> Dict[int, str]:
         """The 16-bit tensors that must be fed along with `feeds`, by the feed's position."""
         widened = self.rewriter.context.widened
-        return {i: widened[canonical(t)] + ":0" for i, t in enumerate(feeds) if canonical(t) in widened}
+        return {
+            i: widened[canonical(t)] + ":0" for i, t in enumerate(feeds) if canonical(t) in widened
+        }
 
     def multiplies(self, names: Iterable[str]) -> bool:
         """Whether running these nodes may run a product."""
@@ -39,13 +42,17 @@ class Shadow:
         needed = (view.nodes[name] for name in view.ancestors(names))
         return any(
             inner.op in ALL_PRODUCTS
-            for node in needed for inner in [node, *library.nodes_within(node)])
+            for node in needed
+            for inner in [node, *library.nodes_within(node)]
+        )
 
     def handles(self, request: Request) -> Call:
         native = self.native
         return Call(
-            list(map(native.output, request.feeds)), list(map(native.output, request.fetches)),
-            list(map(native.operation, request.targets)))
+            list(map(native.output, request.feeds)),
+            list(map(native.output, request.fetches)),
+            list(map(native.operation, request.targets)),
+        )
 
     def _batch_for(self, wanted: Set[str]) -> Set[str]:
         view, waiting = self.rewriter.view, self._waiting

@@ -3,6 +3,7 @@
 TensorFlow can connect one tensor in place of another for a single callable. The nodes stay the
 same, so iterators, queues and random streams are shared with the Session's other runs.
 """
+
 from typing import Any, Dict, List, NamedTuple, Sequence, Set, Tuple
 
 from mpcompat.adapter import sessions, tf
@@ -57,7 +58,8 @@ class Substitution:
                 _refuse_updates(driver.executed_graph(session)[0], wiring, request, values)
             if key not in self._handles:
                 self._handles[key] = Native(session).make_callable(
-                    driver.in_native_names(_callable_options(request, wiring, options)))
+                    driver.in_native_names(_callable_options(request, wiring, options))
+                )
         return Native(session).call(self._handles[key], values, metadata)
 
     def _wire(self, session: Any, request: Request) -> _Wiring:
@@ -72,12 +74,15 @@ class Substitution:
             return _Wiring({}, [])
         updates = [
             (name, writer)
-            for name in (*self.replacements, *self.replacements.values()) if name in needed
-            for writer in writers(view, view.nodes[name], library) if writer.name in needed
+            for name in (*self.replacements, *self.replacements.values())
+            if name in needed
+            for writer in writers(view, view.nodes[name], library)
+            if writer.name in needed
         ]
         connections = {
             tensor + ":0": replacement + ":0"
-            for name, replacement in self.replacements.items() if name in needed and name not in fed
+            for name, replacement in self.replacements.items()
+            if name in needed and name not in fed
             for tensor in _entrances(view, view.nodes[name], needed)
             if tensor not in fed
         }
@@ -98,18 +103,22 @@ def _entrances(view: GraphView, variable: Node, needed: Set[str]) -> List[str]:
             raise UsageError(
                 "%r reads the reference variable %r inside a loop or cond, where ema_weights "
                 "cannot put its average. Use the variable itself in place of read_value(), use "
-                "resource variables, or use mpcompat.TrainEval." % (user.name, variable.name))
+                "resource variables, or use mpcompat.TrainEval." % (user.name, variable.name)
+            )
     return snapshots
 
 
-def _refuse_updates(view: GraphView, wiring: _Wiring, request: Request, values: Sequence[Any]) -> None:
+def _refuse_updates(
+    view: GraphView, wiring: _Wiring, request: Request, values: Sequence[Any]
+) -> None:
     fed = dict(zip(map(canonical, request.feeds), values))
     for variable, update in wiring.updates:
         if not _in_untaken_branch(view, update, fed):
             raise UsageError(
                 "This run would change %r (through %r) inside ema_weights, where averaged "
                 "variables and their averages are read-only. Train, initialize and restore outside "
-                "the block." % (variable, update.name))
+                "the block." % (variable, update.name)
+            )
 
 
 def _in_untaken_branch(view: GraphView, update: Node, fed: Dict[str, Any]) -> bool:
@@ -133,9 +142,11 @@ def _value_of(view: GraphView, tensor: str, fed: Dict[str, Any]) -> Any:
 
 def _callable_options(request: Request, wiring: _Wiring, run_options: bytes) -> Any:
     options = CallableOptions(
-        feed=request.feeds, target=request.targets,
+        feed=request.feeds,
+        target=request.targets,
         fetch=[wiring.connections.get(tensor, tensor) for tensor in request.fetches],
-        run_options=tf.RunOptions.FromString(run_options))
+        run_options=tf.RunOptions.FromString(run_options),
+    )
     for tensor, replacement in wiring.connections.items():
         options.tensor_connection.add(from_tensor=replacement, to_tensor=tensor)
     return options

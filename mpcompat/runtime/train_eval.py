@@ -1,4 +1,5 @@
 """`mpcompat.TrainEval`: separate graphs and Sessions for training and evaluation."""
+
 import contextlib
 import os
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
@@ -35,8 +36,14 @@ class TrainEval:
     """
 
     def __init__(
-        self, build: Callable[[bool], Any], *, train_dtype: Any = "auto", eval_dtype: Any = "auto",
-        keep_float32: Patterns = (), config: Any = None, max_to_keep: Optional[int] = 5,
+        self,
+        build: Callable[[bool], Any],
+        *,
+        train_dtype: Any = "auto",
+        eval_dtype: Any = "auto",
+        keep_float32: Patterns = (),
+        config: Any = None,
+        max_to_keep: Optional[int] = 5,
     ) -> None:
         train_options, eval_options = Options.parse(train_dtype), Options.parse(eval_dtype)
         with contextlib.ExitStack() as undo:
@@ -91,7 +98,8 @@ class TrainEval:
         if not prefix or not tf.train.checkpoint_exists(prefix):
             raise UsageError(
                 "There is no checkpoint at %r. Pass a folder that save() wrote to, or the prefix "
-                "that it returned." % path)
+                "that it returned." % path
+            )
         self._saver.restore(self.train.session, prefix)
         return prefix
 
@@ -106,7 +114,10 @@ class TrainEval:
 
 
 def _open(
-    build: Callable[[bool], Any], training: bool, dtype: str, config: Any,
+    build: Callable[[bool], Any],
+    training: bool,
+    dtype: str,
+    config: Any,
     undo: contextlib.ExitStack,
 ) -> Side:
     with tf.Graph().as_default() as graph:
@@ -125,7 +136,8 @@ def _require_match(sources: Dict[str, Any], targets: Dict[str, Any]) -> None:
         return "%s %s" % (variable.dtype.base_dtype.name, variable.shape)
 
     faults = [
-        "%s is missing in training" % name if name not in sources
+        "%s is missing in training" % name
+        if name not in sources
         else "%s is %s in training but %s in evaluation" % (name, kind(sources[name]), kind(target))
         for name, target in targets.items()
         if name not in sources or kind(sources[name]) != kind(target)
@@ -134,7 +146,8 @@ def _require_match(sources: Dict[str, Any], targets: Dict[str, Any]) -> None:
         raise UsageError(
             "build(False) made variables that build(True) cannot fill:\n  %s\nGive each the same "
             "name, shape and dtype on both sides, or make it a local variable."
-            % "\n  ".join(faults))
+            % "\n  ".join(faults)
+        )
 
 
 class _Group(NamedTuple):

@@ -3,6 +3,7 @@
 The wrapper builds the optimizer inside a cond, so Adam's `beta1_power` is saved as
 `cond_1/beta1_power`. A Saver that misses such keys is fed the names that the checkpoint has.
 """
+
 import collections
 import re
 from typing import Any, Dict, Iterable, List, Sequence
@@ -42,7 +43,8 @@ def renamed_keys(view: GraphView, request: Request, values: Sequence[Any]) -> Di
         return {}
     logger.info(
         "mpcompat: the checkpoint comes from TensorFlow's loss-scale wrapper; reading %s.",
-        ", ".join("%s from %s" % pair for pair in sorted(renames.items())))
+        ", ".join("%s from %s" % pair for pair in sorted(renames.items())),
+    )
     return {
         tensor + ":0": np.array([renames.get(key, key).encode() for key in keys], dtype=object)
         for tensor, keys in asked.items()

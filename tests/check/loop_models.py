@@ -1,7 +1,8 @@
 """Seeded random loop models, and whether each really crashes under TensorFlow's rewrite.
 
-    python -m tests.check.loop_models FIRST_SEED END_SEED    # prints the seeds that crash
+python -m tests.check.loop_models FIRST_SEED END_SEED    # prints the seeds that crash
 """
+
 import json
 import os
 import random
@@ -55,8 +56,12 @@ def _scan(rng, x, states):
 
 def _nested(rng, x, states):
     body = _body(rng)
-    return tf.map_fn(lambda item: tf.while_loop(
-        lambda i, h: i < 2, lambda i, h: (i + 1, body(h) + item), [0, item])[1], x)
+    return tf.map_fn(
+        lambda item: tf.while_loop(
+            lambda i, h: i < 2, lambda i, h: (i + 1, body(h) + item), [0, item]
+        )[1],
+        x,
+    )
 
 
 def _scan_in_map(rng, x, states):
@@ -114,7 +119,8 @@ def build(seed):
     feed = {x: np.ones([2, STEPS, WIDTH])}
     runs = {
         "train": ([optimizer.minimize(loss), loss], feed),
-        "eval": (rng.choice([[out], [loss], [out, loss]]), feed)}
+        "eval": (rng.choice([[out], [loss], [out, loss]]), feed),
+    }
     extra = rng.choice(["", "", "", "features", "tune", "state"])
     if extra == "features":
         runs[extra] = ([h], feed)

@@ -1,4 +1,5 @@
 """Every form that a model comes in, whole or broken."""
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -25,17 +26,30 @@ def saved(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [
-    "graph.pb", "graph.pbtxt", "windows.pbtxt", "run", "run/model-7", "run/model-7.meta", "export"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "graph.pb",
+        "graph.pbtxt",
+        "windows.pbtxt",
+        "run",
+        "run/model-7",
+        "run/model-7.meta",
+        "export",
+    ],
+)
 def test_every_form_gives_the_same_conflict(saved, name):
     findings = mpcompat.check(saved / name).findings
     assert [(f.code, f.group) for f in findings if f.code != "unscaled-gradients"] == [
-        ("dtype-conflict", "encoder/while")]
+        ("dtype-conflict", "encoder/while")
+    ]
 
 
 @pytest.mark.parametrize("source", ["graph.pb", "graph.pbtxt", "run/model-7.meta"])
-@pytest.mark.parametrize("damage", [
-    lambda data: b"", lambda data: data[:len(data) // 2 + 1], lambda data: b"\x89PNG\r\n" * 9])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[: len(data) // 2 + 1], lambda data: b"\x89PNG\r\n" * 9],
+)
 def test_a_broken_file_is_named(saved, tmp_path, source, damage):
     path = tmp_path / (saved / source).name
     path.write_bytes(damage((saved / source).read_bytes()))
@@ -60,14 +74,17 @@ def test_a_missing_node_and_an_unknown_op_are_named(graph):
         mpcompat.check(graph_def)
 
 
-@pytest.mark.parametrize("arguments, words", [
-    ({"runs": {"train": "stepp"}}, "'stepp'.*'step'"),
-    ({"runs": {"train": "step:0"}}, "0 outputs"),
-    ({"runs": {"train": []}}, "fetches nothing"),
-    ({"feeds": ["state:0"]}, "'state:0'"),
-    ({"shapes": {"Placeholder": (4, 4)}}, "does not fit"),
-    ({"checkpoint": "nowhere"}, "nowhere"),
-])
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ({"runs": {"train": "stepp"}}, "'stepp'.*'step'"),
+        ({"runs": {"train": "step:0"}}, "0 outputs"),
+        ({"runs": {"train": []}}, "fetches nothing"),
+        ({"feeds": ["state:0"]}, "'state:0'"),
+        ({"shapes": {"Placeholder": (4, 4)}}, "does not fit"),
+        ({"checkpoint": "nowhere"}, "nowhere"),
+    ],
+)
 def test_bad_arguments_are_named(saved, arguments, words):
     with pytest.raises(UsageError, match=words):
         mpcompat.check(saved / "graph.pb", **arguments)

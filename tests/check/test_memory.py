@@ -62,7 +62,8 @@ def measured_peak(sess, step, shapes):
             changes[record.alloc_micros] += record.alloc_bytes
     held = list(feed.values()) + sess.run(tf.global_variables())
     return sum(array.nbytes for array in held) + max(
-        itertools.accumulate(changes[time] for time in sorted(changes)))
+        itertools.accumulate(changes[time] for time in sorted(changes))
+    )
 
 
 def forecast(graph, step, **options):
@@ -111,7 +112,7 @@ def test_memory_that_grows_with_the_square_of_the_batch(graph):
 
 
 def test_a_batch_that_is_too_large_is_an_error(graph):
-    assert memory_finding(graph, perceptron()[0], budget="64MiB", batch=10 ** 5).severity == "error"
+    assert memory_finding(graph, perceptron()[0], budget="64MiB", batch=10**5).severity == "error"
 
 
 def test_a_fixed_part_that_is_too_large_says_what_would_help(graph):

@@ -1,4 +1,5 @@
 """Reports, and the commands that print them."""
+
 import json
 import re
 
@@ -20,7 +21,8 @@ def command(*args):
 
 def test_text_fits_a_screen_and_still_names_every_rule():
     findings = [
-        Finding("rule-%d" % (n % 9), "error", (), "words " * 30, ("a cure",)) for n in range(400)]
+        Finding("rule-%d" % (n % 9), "error", (), "words " * 30, ("a cure",)) for n in range(400)
+    ]
     report = Report("title", findings)
     assert len(report.to_text().splitlines()) <= SCREEN_LINES
     assert all("[rule-%d]" % n in report.to_text() for n in range(9))
@@ -45,8 +47,18 @@ def test_findings_give_json_alone_and_status_1(graph, tmp_path):
     logits = gated_rnn()[1]
     tf.train.export_meta_graph(str(tmp_path / "model.meta"))
     done = command(
-        tmp_path / "model.meta", "--run", "train=step,Mean:0", "--run", "eval=" + logits.name,
-        "--feed", "train=Placeholder:0", "--shape", "Placeholder=16,5,8", "--format", "json")
+        tmp_path / "model.meta",
+        "--run",
+        "train=step,Mean:0",
+        "--run",
+        "eval=" + logits.name,
+        "--feed",
+        "train=Placeholder:0",
+        "--shape",
+        "Placeholder=16,5,8",
+        "--format",
+        "json",
+    )
     content = json.loads(done.stdout)
     assert done.returncode == 1 and content["memory"]["batch"] == 16
     assert content["findings"][0]["code"] == "dtype-conflict"
@@ -81,7 +93,9 @@ def test_bad_flags_give_status_2(flags):
 
 
 def test_run_checks_the_fetch_sets_that_a_script_uses(tmp_path):
-    path = script(tmp_path, """
+    path = script(
+        tmp_path,
+        """
         import numpy as np
         import tensorflow.compat.v1 as tf
         from tests.support import stock_switch
@@ -97,7 +111,8 @@ def test_run_checks_the_fetch_sets_that_a_script_uses(tmp_path):
             for fetch in [step, step, out, step, out]:
                 sess.run(fetch, {x: np.ones([8, 3, 8])})
         print("done")
-    """)
+    """,
+    )
     done = python("-m", "mpcompat", "run", "--check", path)
     assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
     assert done.stderr.count("[dtype-conflict]") == 1 and "at %s:7" % path in done.stderr

@@ -1,4 +1,5 @@
 """Each rule, on a graph with the fault and on its nearest neighbour without it."""
+
 import json
 
 import numpy as np
@@ -35,7 +36,8 @@ def gated_rnn(initial=None):
     """Returns a training step, and the logits."""
     inputs = tf.placeholder(tf.float32, [None, None, 8])
     outputs, _ = tf.nn.dynamic_rnn(
-        tf.nn.rnn_cell.BasicRNNCell(8), inputs, None, initial, tf.float32, scope="encoder")
+        tf.nn.rnn_cell.BasicRNNCell(8), inputs, None, initial, tf.float32, scope="encoder"
+    )
     states = tf.reshape(outputs, [-1, 8])
     logits = dense(states * tf.nn.softmax(dense(states), name="gate"))
     return tf.train.AdamOptimizer().minimize(tf.reduce_mean(logits), name="step"), logits + 1
@@ -74,12 +76,17 @@ def test_a_conflict_names_its_array_runs_cause_and_line(graph):
 
 def test_the_gradient_of_an_inner_loop_s_array_skips_the_rewrite():
     w = tf.get_variable("w", [8, 8])
-    out = tf.map_fn(
-        lambda rows: tf.scan(lambda h, row: tf.matmul(h, w) + row, rows),
-        tf.placeholder(tf.float32, [2, 3, 8, 8])) + 1
+    out = (
+        tf.map_fn(
+            lambda rows: tf.scan(lambda h, row: tf.matmul(h, w) + row, rows),
+            tf.placeholder(tf.float32, [2, 3, 8, 8]),
+        )
+        + 1
+    )
     step = tf.train.GradientDescentOptimizer(1).minimize(out)
     assert [f.details for f in found("rewrite-skipped", step, out)] == [
-        {"run": "run 1", "kind": "nested"}]
+        {"run": "run 1", "kind": "nested"}
+    ]
 
 
 def test_one_fetch_set_cannot_conflict():
@@ -136,18 +143,23 @@ def test_a_variable_that_a_loop_updates(x, resource):
     assert bool(stale) == (not resource and (VERSION == (1, 14) or not OBSERVED))
 
 
-@pytest.mark.parametrize("value, selects, overflows", [
-    (-1e9, True, True), (-1e4, True, False), (-np.inf, True, False), (-1e9, False, False)])
+@pytest.mark.parametrize(
+    "value, selects, overflows",
+    [(-1e9, True, True), (-1e4, True, False), (-np.inf, True, False), (-1e9, False, False)],
+)
 def test_masks(x, value, selects, overflows):
     scores, keep = dense(x), tf.placeholder(tf.bool, [None, 8])
     masked = (
-        tf.where(keep, scores, tf.ones_like(scores) * value) if selects
-        else scores + tf.cast(~keep, tf.float32) * value)
+        tf.where(keep, scores, tf.ones_like(scores) * value)
+        if selects
+        else scores + tf.cast(~keep, tf.float32) * value
+    )
     assert bool(found("mask-overflow", dense(tf.nn.softmax(masked)) + 1)) == overflows
 
 
-@pytest.mark.parametrize("epsilon, between, lost", [
-    (1e-8, True, True), (1e-4, True, False), (1e-8, False, False)])
+@pytest.mark.parametrize(
+    "epsilon, between, lost", [(1e-8, True, True), (1e-4, True, False), (1e-8, False, False)]
+)
 def test_epsilons(x, epsilon, between, lost):
     h = dense(x)
     h /= tf.reduce_max(tf.abs(h), 1, keepdims=True) + epsilon
@@ -158,7 +170,8 @@ def test_the_body_of_a_v2_loop_is_checked(x):
     w = tf.get_variable("w", [8, 8], use_resource=True)
     with control_flow(2):
         _, h = tf.while_loop(
-            lambda i, h: i < 3, lambda i, h: (i + 1, tf.matmul(tf.matmul(h, w) + 1e-9, w)), [0, x])
+            lambda i, h: i < 3, lambda i, h: (i + 1, tf.matmul(tf.matmul(h, w) + 1e-9, w)), [0, x]
+        )
     assert found("epsilon-underflow", h + 1)
 
 
@@ -170,8 +183,10 @@ def test_record_numbers_next_to_features(shared):
     assert bool(found("rounded-data", [dense(rows[:, :8]) + 1, numbers])) == shared
 
 
-@pytest.mark.parametrize("way, unscaled", [
-    ("plain", True), ("tf.gradients", True), ("wrapper", False), ("constant", False)])
+@pytest.mark.parametrize(
+    "way, unscaled",
+    [("plain", True), ("tf.gradients", True), ("wrapper", False), ("constant", False)],
+)
 def test_loss_scaling(x, way, unscaled):
     loss, optimizer = tf.reduce_mean(tf.square(dense(x))), tf.train.GradientDescentOptimizer(1)
     weights = tf.trainable_variables()
@@ -187,9 +202,16 @@ def test_loss_scaling(x, way, unscaled):
 def test_clipping(x, by_value):
     optimizer = wrapped(tf.train.GradientDescentOptimizer(1))
     ((gradient, w),) = optimizer.compute_gradients(tf.reduce_mean(tf.square(dense(x))))
-    optimizer.apply_gradients([(
-        tf.clip_by_value(gradient, -1, 1) if by_value
-        else tf.clip_by_global_norm([gradient], 1)[0][0], w)])
+    optimizer.apply_gradients(
+        [
+            (
+                tf.clip_by_value(gradient, -1, 1)
+                if by_value
+                else tf.clip_by_global_norm([gradient], 1)[0][0],
+                w,
+            )
+        ]
+    )
     assert bool(found("clipped-overflow")) == by_value
 
 

@@ -7,13 +7,14 @@ at most ((1 + eps)^d - 1) * M. `Bound` computes M and d. Underflow in float16 ad
 the row's largest magnitude to each element, which is 2^-14 of a rounding; M includes twice that.
 tanh and relu do not enlarge an error; nor does the slope of tanh, which counts as one more factor.
 """
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tests.generated.programs import ROWS, WIDTH
 
 MASK = np.array([[1, 0, 1, 1], [0, 0, 0, 0], [1, 1, 0, 1]], "f")
-FLOOR = 2.0 ** -13
+FLOOR = 2.0**-13
 
 
 class Graph:
@@ -24,7 +25,8 @@ class Graph:
     def __init__(self, weights, resource):
         self.resource, self.start = resource, weights[0]
         self.variables = [
-            tf.Variable(w, use_resource=resource) for w in weights + [np.vstack(weights[:2])]]
+            tf.Variable(w, use_resource=resource) for w in weights + [np.vstack(weights[:2])]
+        ]
         self.trips, self.counters = tf.placeholder(tf.int32, []), []
 
     def weight(self, index):
@@ -128,8 +130,11 @@ class Bound:
 
     def concat(self, parts, axis):
         return self.record(
-            np.hstack([part.size for part in parts]), max(part.depth for part in parts), parts,
-            lambda g: np.hsplit(g, 2))
+            np.hstack([part.size for part in parts]),
+            max(part.depth for part in parts),
+            parts,
+            lambda g: np.hsplit(g, 2),
+        )
 
     def matmul(self, a, b, transpose_a, transpose_b):
         a, b = self.transpose(a) if transpose_a else a, self.transpose(b) if transpose_b else b
@@ -154,7 +159,8 @@ class Bound:
 
     def multiply(self, a, b):
         return self.record(
-            a.size * b.size, a.depth + b.depth, [a, b], lambda g: [g * b.size, g * a.size])
+            a.size * b.size, a.depth + b.depth, [a, b], lambda g: [g * b.size, g * a.size]
+        )
 
     def bias(self, a):
         return self.record(a.size + self.start[0], a.depth + 1, [a], lambda g: [g])
@@ -198,5 +204,6 @@ class Bound:
 
     def updating_loop(self, a):
         h = self._states(
-            lambda i, h: self.matmul(h, self.leaf(self.start * (i + 2)), False, False), a)[-1]
+            lambda i, h: self.matmul(h, self.leaf(self.start * (i + 2)), False, False), a
+        )[-1]
         return self.record(h.size, h.depth)

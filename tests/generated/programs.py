@@ -3,6 +3,7 @@
 Every value is a [ROWS, WIDTH] matrix. An instruction is (name, operand, operand, choice, body):
 operands count back from the newest value, and `body` is a nested program.
 """
+
 import collections
 
 import numpy as np
@@ -10,7 +11,17 @@ from hypothesis import strategies as st
 
 ROWS, WIDTH, WEIGHTS = 3, 4, 3
 PLAIN = ["product"] * 3 + [
-    "joined", "gram", "dense_relu", "conv", "add", "subtract", "multiply", "tanh", "mask", "reduce"]
+    "joined",
+    "gram",
+    "dense_relu",
+    "conv",
+    "add",
+    "subtract",
+    "multiply",
+    "tanh",
+    "mask",
+    "reduce",
+]
 NESTED = ["cond", "loop", "scan"]
 
 Case = collections.namedtuple("Case", "version resource seed exponents program runs")
@@ -31,12 +42,22 @@ def programs(depth, top=False):
 
 position = st.integers(0, 5)
 runs = st.builds(
-    Run, position, st.lists(position, min_size=1, max_size=2), st.none() | position, st.booleans(),
-    st.sampled_from([2, 3, 0, 1]))
+    Run,
+    position,
+    st.lists(position, min_size=1, max_size=2),
+    st.none() | position,
+    st.booleans(),
+    st.sampled_from([2, 3, 0, 1]),
+)
 cases = st.builds(
-    Case, st.sampled_from([1, 2]), st.booleans(), st.integers(0, 99),
+    Case,
+    st.sampled_from([1, 2]),
+    st.booleans(),
+    st.integers(0, 99),
     st.tuples(*[st.integers(-12, 12)] * ROWS, *[st.integers(-5, 5)] * WEIGHTS),
-    programs(2, top=True), st.lists(runs, min_size=1, max_size=3))
+    programs(2, top=True),
+    st.lists(runs, min_size=1, max_size=3),
+)
 
 
 def data(case):

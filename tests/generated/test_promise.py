@@ -2,6 +2,7 @@
 
 MPCOMPAT_GRAPHS=5000 makes it a long run.
 """
+
 import collections
 import os
 
@@ -19,7 +20,7 @@ from tests.support import control_flow, normal, traced
 GRAPHS = int(os.environ.get("MPCOMPAT_GRAPHS", 60))
 # One product: two operands, the result and a split sum are rounded. 1.x CPUs also round each of
 # up to 12 partial sums in float16. TensorFlow's CPU kernels truncate to bfloat16.
-EPSILON = {"float16": 16 * 2.0 ** -11, "bfloat16": 4 * 2.0 ** -7}
+EPSILON = {"float16": 16 * 2.0**-11, "bfloat16": 4 * 2.0**-7}
 FLOAT32_NOISE = 1e-5
 
 
@@ -28,7 +29,7 @@ class Unsupported(Exception):
 
 
 def build(case, machine, values, count):
-    for instruction in case.program[len(values) - 1:count]:
+    for instruction in case.program[len(values) - 1 : count]:
         # The Identity makes each value a tensor of its own, which can be fed.
         value = execute(machine, instruction, list(values))
         values.append(tf.identity(value) if any(value is v for v in values) else value)
@@ -51,7 +52,9 @@ def bounds(case, run, count, fed, fetched):
         if run.gradient:
             last = values[fetched[0]]
             gradients = machine.gradients(last)
-            results += [(gradients.get(v, 0), 2 * last.depth) for v in values[:1] + machine.variables]
+            results += [
+                (gradients.get(v, 0), 2 * last.depth) for v in values[:1] + machine.variables
+            ]
             sizes += [size[np.isfinite(size)] for size in gradients.values()]
     sizes = np.concatenate([size.ravel() for size in sizes])
     return results if ((sizes == 0) | ((sizes > 1e-30) & (sizes < 1e33))).all() else None
@@ -74,10 +77,17 @@ def check_case(case, dtypes, tally):
                 sources = values[:1] + machine.variables
                 try:
                     found = tf.gradients(values[fetched[0]], sources)
-                except (TypeError, ValueError, AssertionError, LookupError, AttributeError) as error:
+                except (
+                    TypeError,
+                    ValueError,
+                    AssertionError,
+                    LookupError,
+                    AttributeError,
+                ) as error:
                     raise Unsupported from error
                 gradients[fetched[0]] = [
-                    tf.zeros_like(source) if g is None else g for g, source in zip(found, sources)]
+                    tf.zeros_like(source) if g is None else g for g, source in zip(found, sources)
+                ]
 
         if case.version == 2:  # a gradient changes a v2 loop, which no open Session would see
             for plan in plans:
@@ -105,7 +115,9 @@ def check_case(case, dtypes, tally):
                     allowed = ((1 + EPSILON[dtype]) ** min(depth, 999) - 1 + FLOAT32_NOISE) * size
                     assert mine.dtype == theirs.dtype and mine.shape == theirs.shape
                     allowed = np.where(np.isnan(allowed), np.inf, allowed)  # 0 * inf, behind a relu
-                    assert np.isfinite(mine).all() and (np.abs(mine - theirs) <= allowed).all(), dtype
+                    assert np.isfinite(mine).all() and (np.abs(mine - theirs) <= allowed).all(), (
+                        dtype
+                    )
                     tally["tight comparisons"] += bool((allowed < 0.5 * np.abs(theirs)).any())
 
 
@@ -114,8 +126,13 @@ def explore(graphs, dtypes, phases=(hypothesis.Phase.generate, hypothesis.Phase.
 
     @hypothesis.seed(0)
     @hypothesis.settings(
-        max_examples=graphs, deadline=None, database=None, phases=phases,
-        report_multiple_bugs=False, suppress_health_check=list(hypothesis.HealthCheck))
+        max_examples=graphs,
+        deadline=None,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
     @hypothesis.given(cases)
     def holds(case):
         try:
@@ -143,8 +160,13 @@ def test_broken_scaling_is_caught(monkeypatch):
 
 SHRUNK = {
     "state grows as its gradient shrinks": Case(
-        1, False, 0, (0, 0, 0, 5, 0, 0), (("loop", 0, 0, 0, (("product", 0, 0, 0, ()),)),),
-        [Run(0, [0], None, True, 3)]),
+        1,
+        False,
+        0,
+        (0, 0, 0, 5, 0, 0),
+        (("loop", 0, 0, 0, (("product", 0, 0, 0, ()),)),),
+        [Run(0, [0], None, True, 3)],
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 The Session is the real one, so its kernel cache behaves as it does on a GPU. Needs g++ and the
 tensorflow-gpu wheel. It changes the process for good, so use it in a subprocess.
 """
+
 import ctypes
 import subprocess
 import tempfile
@@ -17,8 +18,13 @@ from mpcompat.adapter.grappler import CPU, stock_rewrite
 _alive = threading.local()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p,
-                  ctypes.POINTER(ctypes.c_size_t))
+@ctypes.CFUNCTYPE(
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_char_p,
+    ctypes.POINTER(ctypes.c_size_t),
+)
 def _rewrite(graph, size, preserve, out_size):
     graph_def = tf.GraphDef.FromString(ctypes.string_at(graph, size))
     plan = stock_rewrite(graph_def, preserve.decode().split())
@@ -35,9 +41,20 @@ def install():
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder, "hook.so"))
         subprocess.check_call(
-            ["g++", "-std=c++11", "-shared", "-fPIC", "-w", "-DNDEBUG", "-o", library,
-             str(Path(__file__).with_name("hook.cc"))]
-            + tf.sysconfig.get_compile_flags() + tf.sysconfig.get_link_flags())
+            [
+                "g++",
+                "-std=c++11",
+                "-shared",
+                "-fPIC",
+                "-w",
+                "-DNDEBUG",
+                "-o",
+                library,
+                str(Path(__file__).with_name("hook.cc")),
+            ]
+            + tf.sysconfig.get_compile_flags()
+            + tf.sysconfig.get_link_flags()
+        )
         ctypes.CDLL(library).set_callback(_rewrite)
     stock_init = sessions.BaseSession.__init__
 

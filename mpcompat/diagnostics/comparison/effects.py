@@ -1,4 +1,5 @@
 """Which nodes a private copy of a graph may run, and how to make them quiet and repeatable."""
+
 import re
 import zlib
 from typing import Any
@@ -14,7 +15,8 @@ _SILENCED = ("PrintV2", "Assert")
 # State that a copy has of its own.
 _PRIVATE = re.compile(
     r".*Variable.*|VarIsInitializedOp|Resource(Sparse)?(Apply|Gather|Scatter|Strided|Count).*|"
-    r"TensorArray.*|Stack.*|Mutex.*|ConsumeMutexLock|Stateful.*|Rng.*|While|If|Case")
+    r"TensorArray.*|Stack.*|Mutex.*|ConsumeMutexLock|Stateful.*|Rng.*|While|If|Case"
+)
 # These reach outside, although they are not marked as stateful.
 _UNMARKED = re.compile(r"PyFunc.*|EagerPyFunc|WriteFile|Horovod.*")
 _STRING = tf.string.as_datatype_enum
@@ -66,7 +68,7 @@ def _tame(node: Any, function: str) -> None:
         data = [edge for edge in node.input if edge[0] != "^"]
         # Waiting for its old inputs keeps a node in its loop.
         waits = [] if function else ["^" + edge.partition(":")[0] for edge in data[kept:]]
-        waits += node.input[len(data):]
+        waits += node.input[len(data) :]
         node.op, node.input[:] = "Identity" if kept else "NoOp", data[:kept] + sorted(set(waits))
         for key in [key for key in node.attr if not (kept and key == "T")]:
             del node.attr[key]

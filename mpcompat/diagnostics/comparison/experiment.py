@@ -1,4 +1,5 @@
 """Makes the runs of one comparison."""
+
 import contextlib
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
@@ -52,7 +53,8 @@ class Experiment:
             if not self._probes.recording.bad_ids:
                 raise UsageError(
                     "This run fails in float32 too, so there is nothing to compare. Make it work "
-                    "in a plain Session first. %s" % without_suffixes(error.message)) from None
+                    "in a plain Session first. %s" % without_suffixes(error.message)
+                ) from None
         self._recording = self._probes.take()
         self.bad_ids: List[BadIds] = list(self._recording.bad_ids.values())
 
@@ -81,7 +83,8 @@ class Experiment:
         products = sorted(first.lowered, key=lambda name: order.get(name, len(points)))
         found = search(
             patterns_for(products, self.case.replica.opened),
-            lambda more: self.trial(first.keep + more).worst <= tolerance)
+            lambda more: self.trial(first.keep + more).worst <= tolerance,
+        )
         if found is None:
             return None
         return next(trial for trial in self.trials if set(trial.keep) == set(first.keep + found))
@@ -91,8 +94,9 @@ class Experiment:
         graph = imported(self.case.replica.graph_def)
         setups = [(self._float32, ())] + [(self.target, tuple(keep)) for keep in keeps]
         with contextlib.ExitStack() as stack:
-            return step_seconds([
-                stack.enter_context(Runner(self.case, graph, *setup)) for setup in setups])
+            return step_seconds(
+                [stack.enter_context(Runner(self.case, graph, *setup)) for setup in setups]
+            )
 
     def _probed(self, target: Target, keep: Sequence[str]) -> List[Any]:
         with Runner(self.case, self._probes.graph, target, keep) as runner:

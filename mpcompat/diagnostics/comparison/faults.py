@@ -1,4 +1,5 @@
 """Puts what a comparison found into words."""
+
 import math
 from typing import Any, Iterator, List, Optional, Tuple
 
@@ -55,23 +56,39 @@ def nothing_lowered(target: Target) -> Finding:
         why = "Only float32 was run, because %s." % target.reason
     else:
         why = "Every product of this run stays float32, so mixed precision changes nothing."
-    return Finding("nothing-compared", WARNING, (), why, (
-        "Pass dtype='float16' or dtype='bfloat16' (--dtype), and fetches that need a product. A "
-        "CPU without 16-bit hardware then rounds in 16 bits, but slowly: use a small batch.",))
+    return Finding(
+        "nothing-compared",
+        WARNING,
+        (),
+        why,
+        (
+            "Pass dtype='float16' or dtype='bfloat16' (--dtype), and fetches that need a product. A "
+            "CPU without 16-bit hardware then rounds in 16 bits, but slowly: use a small batch.",
+        ),
+    )
 
 
 def outside_table(case: Case, bad: BadIds) -> Finding:
     view, value = case.replica.view, int(bad.values[0])
-    table = node_of(view.origin(
-        view.nodes[bad.lookup.name].inputs[0], HANDLE_FORWARDERS | {"ReadVariableOp"}))
+    table = node_of(
+        view.origin(view.nodes[bad.lookup.name].inputs[0], HANDLE_FORWARDERS | {"ReadVariableOp"})
+    )
     behind = upstream(view, [view.nodes[bad.lookup.name].inputs[1]], set())
     feeds = {
-        full_name(tensor): np.asarray(given) for tensor, given in case.inputs.items()
-        if case.replica.inputs[tensor] in behind}
-    holders = [name for name, given in feeds.items()
-               if given.dtype.kind in "iu" and (given == value).any()]
+        full_name(tensor): np.asarray(given)
+        for tensor, given in case.inputs.items()
+        if case.replica.inputs[tensor] in behind
+    }
+    holders = [
+        name for name, given in feeds.items() if given.dtype.kind in "iu" and (given == value).any()
+    ]
     message = "%r looks up id %d in %r, which has ids 0 to %d (%s in all)." % (
-        bad.lookup.name, value, table, bad.rows - 1, counted(bad.values.size, "such id"))
+        bad.lookup.name,
+        value,
+        table,
+        bad.rows - 1,
+        counted(bad.values.size, "such id"),
+    )
     position = None
     if holders:
         position = np.argwhere(np.atleast_1d(feeds[holders[0]] == value))[0].tolist()
@@ -79,11 +96,19 @@ def outside_table(case: Case, bad: BadIds) -> Finding:
     elif feeds:
         message += " It is computed from %s." % some(list(map(repr, feeds)))
     return Finding(
-        "id-outside-table", ERROR, (bad.lookup.name,),
+        "id-outside-table",
+        ERROR,
+        (bad.lookup.name,),
         message + " A CPU stops at such an id, and a GPU silently reads zeros.",
         ("Map unknown and padding ids into the table, or give the table more rows.",),
-        details={"table": table, "rows": bad.rows, "value": value, "feeds": holders or list(feeds),
-                 "position": position})
+        details={
+            "table": table,
+            "rows": bad.rows,
+            "value": value,
+            "feeds": holders or list(feeds),
+            "position": position,
+        },
+    )
 
 
 def float32_faults(case: Case, exact: List[Any], points: List[Point]) -> Iterator[Finding]:
@@ -93,10 +118,14 @@ def float32_faults(case: Case, exact: List[Any], points: List[Point]) -> Iterato
         return
     sound = {p.tensor for p in points} - {p.tensor for p in points if not p.finite_in_float32}
     behind = upstream(replica.view, ends, sound)
-    given = [name for name, value in case.weights.items()
-             if name in behind and not is_finite(value)]
-    given += [node_of(tensor) for tensor, value in case.inputs.items()
-              if replica.inputs[tensor] in behind and not is_finite(value)]
+    given = [
+        name for name, value in case.weights.items() if name in behind and not is_finite(value)
+    ]
+    given += [
+        node_of(tensor)
+        for tensor, value in case.inputs.items()
+        if replica.inputs[tensor] in behind and not is_finite(value)
+    ]
     point = origin(replica.view, points, ends, lambda p: not p.finite_in_float32, unbroken=True)
     nodes: Tuple[str, ...] = ()
     start = ""
@@ -105,10 +134,13 @@ def float32_faults(case: Case, exact: List[Any], points: List[Point]) -> Iterato
     elif point:
         nodes, start = (point.node,), " It begins at %s." % _place(replica, point)
     yield Finding(
-        "not-finite-in-float32", ERROR, nodes,
+        "not-finite-in-float32",
+        ERROR,
+        nodes,
         "float32 has this fault too: there is an inf or NaN in %s.%s" % (names, start),
         ("Repair the model or its input there. Keeping products in float32 will not help.",),
-        details=_details(point))
+        details=_details(point),
+    )
 
 
 def rounding_faults(
@@ -120,27 +152,41 @@ def rounding_faults(
     if ends:
         point = origin(replica.view, points, ends, lambda p: p.made_not_finite, unbroken=True)
         yield Finding(
-            "not-finite-from-rounding", ERROR, (point.node,) if point else (),
+            "not-finite-from-rounding",
+            ERROR,
+            (point.node,) if point else (),
             "Rounding puts an inf or NaN in %s, where float32 has none.%s"
             % (names, " It begins at %s." % _place(replica, point) if point else ""),
-            (cure,), details=_details(point))
+            (cure,),
+            details=_details(point),
+        )
 
     ends, names = _picked(replica, [error > tolerance for error in trial.errors])
     point = origin(
-        replica.view, points, ends or replica.compared, lambda p: p.error > tolerance, False)
+        replica.view, points, ends or replica.compared, lambda p: p.error > tolerance, False
+    )
     start = ""
     if point:
         start = " The two first part at %s, where the error is %s." % (
-            _place(replica, point), shown(point.error))
+            _place(replica, point),
+            shown(point.error),
+        )
     nodes = (point.node,) if point else ()
     if ends:
         yield Finding(
-            "beyond-tolerance", WARNING, nodes,
-            "Rounding moves %s by more than %g (worst: %s).%s" % (
-                names, tolerance, shown(trial.worst), start or " The error builds up gradually."),
-            (cure,), details=_details(point))
+            "beyond-tolerance",
+            WARNING,
+            nodes,
+            "Rounding moves %s by more than %g (worst: %s).%s"
+            % (names, tolerance, shown(trial.worst), start or " The error builds up gradually."),
+            (cure,),
+            details=_details(point),
+        )
     elif point:
         yield Finding(
-            "parts-on-the-way", NOTE, nodes,
+            "parts-on-the-way",
+            NOTE,
+            nodes,
             "All results are within %g, but a value on the way is not.%s" % (tolerance, start),
-            details=_details(point))
+            details=_details(point),
+        )

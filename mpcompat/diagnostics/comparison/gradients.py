@@ -1,4 +1,5 @@
 """Finds the gradient that each variable's update consumes."""
+
 from typing import Callable, Container, Dict, Iterable, Optional
 
 from mpcompat.adapter.registry import op_def

@@ -1,4 +1,5 @@
 """How far one value is from another."""
+
 import functools
 import math
 from typing import Any, List, NamedTuple, Sequence
@@ -37,7 +38,8 @@ def gradient_errors(got: Sequence[Any], want: Sequence[Any]) -> List[float]:
     largest = max(sizes, default=0.0)
     return [
         error(mixed, exact, largest if size < _NEGLIGIBLE * largest else 0.0)
-        for mixed, exact, size in zip(got, want, sizes)]
+        for mixed, exact, size in zip(got, want, sizes)
+    ]
 
 
 def _typical(value: Any) -> float:
@@ -66,8 +68,8 @@ class Sketch(NamedTuple):
         finite = np.isfinite(flat)
         rows = -(-flat.size // SKETCH_SIZE)
         padded = np.zeros(rows * SKETCH_SIZE, np.float32)
-        np.copyto(padded[:flat.size], flat, where=finite)
-        padded *= _signs(padded.size.bit_length())[:padded.size]
+        np.copyto(padded[: flat.size], flat, where=finite)
+        padded *= _signs(padded.size.bit_length())[: padded.size]
         sums = padded.reshape(rows, SKETCH_SIZE).sum(0, dtype=np.float64)
         return cls(sums, np.shape(value), flat.size - int(np.count_nonzero(finite)))
 

@@ -1,4 +1,5 @@
 """Carries a comparison out, and builds its report."""
+
 import shlex
 from typing import Any, Dict, List, Optional, Sequence
 
@@ -37,8 +38,13 @@ class Comparison(Report):
 
 
 def carry_out(
-    title: str, graph: Any, case: Case, target: Target, keep: Sequence[str],
-    tolerance: Optional[float], timed: bool,
+    title: str,
+    graph: Any,
+    case: Case,
+    target: Target,
+    keep: Sequence[str],
+    tolerance: Optional[float],
+    timed: bool,
 ) -> Comparison:
     """Searches only if there is a `tolerance`."""
     limit = tolerance or TOLERANCES[target.dtype]
@@ -56,7 +62,9 @@ def carry_out(
     report.data.update(
         errors={name: faults.number(error) for name, error in report.errors.items()},
         gradient_errors={name: faults.number(e) for name, e in report.gradient_errors.items()},
-        speedup=report.speedup, keep_float32=report.keep_float32)
+        speedup=report.speedup,
+        keep_float32=report.keep_float32,
+    )
     return report
 
 
@@ -76,27 +84,39 @@ def _measure(
         trials += [cured] if cured else []
         report.keep_float32, cure = trials[-1].keep, _cure_text(first, cured)
         report.data["search"] = {
-            "runs": len(experiment.trials) - 1, "met": bool(cured),
-            "error": faults.number(trials[-1].worst), "lowered": len(trials[-1].lowered)}
+            "runs": len(experiment.trials) - 1,
+            "met": bool(cured),
+            "error": faults.number(trials[-1].worst),
+            "lowered": len(trials[-1].lowered),
+        }
     findings += faults.rounding_faults(case, exact, first, points, tolerance, cure)
     report.errors = dict(zip(replica.fetches, first.errors))
-    report.gradient_errors = dict(zip(replica.gradients, first.errors[len(replica.fetches):]))
+    report.gradient_errors = dict(zip(replica.gradients, first.errors[len(replica.fetches) :]))
 
-    report.notes.append("%d of %s run in %s. The worst error is %s, and the tolerance is %g." % (
-        len(first.lowered), counted(len(first.decisions), "product"), target.dtype,
-        faults.shown(first.worst), tolerance))
+    report.notes.append(
+        "%d of %s run in %s. The worst error is %s, and the tolerance is %g."
+        % (
+            len(first.lowered),
+            counted(len(first.decisions), "product"),
+            target.dtype,
+            faults.shown(first.worst),
+            tolerance,
+        )
+    )
     if timed:
         _time(report, experiment, trials)
     if replica.held:
         report.notes.append(
             "Both precisions took the Session's own result of %s, so no error passes through it."
-            % some(replica.held))
+            % some(replica.held)
+        )
     along = sorted(worst_of_each(points), key=lambda point: is_gradient(point.node))
     marked = [node for finding in reversed(findings) for node in finding.nodes]
     report.sections += [error_plot(along, tolerance, marked)] + _tables(experiment, trials)
     report.data.update(
         products={"all": len(first.decisions), "lowered": len(first.lowered)},
-        along=[{"tensor": full_name(p.tensor), "error": faults.number(p.error)} for p in along])
+        along=[{"tensor": full_name(p.tensor), "error": faults.number(p.error)} for p in along],
+    )
     return findings
 
 
@@ -104,13 +124,15 @@ def _cure_text(first: Trial, cured: Optional[Trial]) -> str:
     if cured is None:
         return (
             "No choice of products meets this tolerance: float32 itself varies by more, with the "
-            "order of its sums. Allow a larger one.")
+            "order of its sums. Allow a larger one."
+        )
     flags = " ".join("--keep-float32 " + shlex.quote(pattern) for pattern in cured.keep)
     flags = flags if len(cured.keep) <= 3 else "one --keep-float32 for each"
     return (
         "Pass keep_float32=%r, or %s. The worst error is then %s, and %d of %d products stay in "
-        "16 bits." % (
-            cured.keep, flags, faults.shown(cured.worst), len(cured.lowered), len(first.lowered)))
+        "16 bits."
+        % (cured.keep, flags, faults.shown(cured.worst), len(cured.lowered), len(first.lowered))
+    )
 
 
 def _time(report: Comparison, experiment: Experiment, trials: List[Trial]) -> None:
@@ -118,20 +140,32 @@ def _time(report: Comparison, experiment: Experiment, trials: List[Trial]) -> No
     report.speedup = exact / mixed[0]
     report.data["seconds"] = dict(zip(("float32", "mixed", "with_patterns"), [exact] + mixed))
     note = "Speed-up on this machine: %.2fx (%.3g ms in float32, %.3g ms in mixed precision)" % (
-        report.speedup, 1e3 * exact, 1e3 * mixed[0])
+        report.speedup,
+        1e3 * exact,
+        1e3 * mixed[0],
+    )
     report.notes.append(
-        note + (", and %.2fx with the patterns found." % (exact / mixed[1]) if mixed[1:] else "."))
+        note + (", and %.2fx with the patterns found." % (exact / mixed[1]) if mixed[1:] else ".")
+    )
 
 
 def _tables(experiment: Experiment, trials: List[Trial]) -> List[Section]:
     replica = experiment.case.replica
     rows = list(zip([*replica.fetches, *replica.gradients], *(trial.errors for trial in trials)))
-    columns = ("error", "with the patterns found")[:len(trials)]
+    columns = ("error", "with the patterns found")[: len(trials)]
     count = len(replica.fetches)
     return [
-        Table(title, (kind,) + columns, [
-            [name] + list(map(faults.shown, errors))
-            for name, *errors in sorted(part, key=lambda row: -row[1])])
+        Table(
+            title,
+            (kind,) + columns,
+            [
+                [name] + list(map(faults.shown, errors))
+                for name, *errors in sorted(part, key=lambda row: -row[1])
+            ],
+        )
         for title, kind, part in (
-            ("Fetches", "tensor", rows[:count]), ("Gradients", "variable", rows[count:]))
-        if part]
+            ("Fetches", "tensor", rows[:count]),
+            ("Gradients", "variable", rows[count:]),
+        )
+        if part
+    ]

@@ -1,4 +1,5 @@
 """Records every float32 value of a run, in each iteration of each loop, and checks lookups."""
+
 import collections
 import itertools
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
@@ -14,9 +15,27 @@ from mpcompat.graph.view import GraphView, Node, canonical, node_of
 
 # These compute nothing, and the rewrite looks through many of them.
 _MOVERS = {
-    "Const", "Placeholder", "PlaceholderWithDefault", "Identity", "IdentityN", "StopGradient",
-    "Enter", "Exit", "Merge", "Switch", "NextIteration", "ReadVariableOp", "Reshape", "Transpose",
-    "ExpandDims", "Squeeze", "ConcatV2", "Fill", "ZerosLike", "OptionalGetValue", "FakeParam",
+    "Const",
+    "Placeholder",
+    "PlaceholderWithDefault",
+    "Identity",
+    "IdentityN",
+    "StopGradient",
+    "Enter",
+    "Exit",
+    "Merge",
+    "Switch",
+    "NextIteration",
+    "ReadVariableOp",
+    "Reshape",
+    "Transpose",
+    "ExpandDims",
+    "Squeeze",
+    "ConcatV2",
+    "Fill",
+    "ZerosLike",
+    "OptionalGetValue",
+    "FakeParam",
 }
 _CONTAINERS = ("TensorArray", "TensorList", "Stack")
 _LOOKUPS = {"Gather": "Tparams", "GatherV2": "Tparams", "ResourceGather": "dtype"}
@@ -52,7 +71,8 @@ class Probes:
         with tf.Graph().as_default() as self._owner:
             self._tokens = [
                 tf.py_func(function, [], []).get_attr("token")
-                for function in (self._record, self._check_ids)]
+                for function in (self._record, self._check_ids)
+            ]
 
         self._view = view = GraphView.from_graph_def(graph_def)
         self._editor = Editor(view)
@@ -82,7 +102,8 @@ class Probes:
         free = Node(beside.name, "")
         number = self._editor.constant(free, index, "int32", self._editor.frames.of(tensors[0]))
         return self._editor.add(
-            free, "PyFunc", number, *tensors, token=token, Tin=("int32",) + dtypes, Tout=())
+            free, "PyFunc", number, *tensors, token=token, Tin=("int32",) + dtypes, Tout=()
+        )
 
     def _tap(self, tensor: str, fetched: bool) -> None:
         editor, node = self._editor, self._view.producer(tensor)
@@ -110,8 +131,12 @@ class Probes:
         else:
             shape = self._editor.add(lookup, "Shape", table, T=dtype, out_type="int64")
         check = self._call(
-            lookup, self._tokens[1], len(self._lookups), (ids, lookup.dtype("Tindices")),
-            (shape, "int64"))
+            lookup,
+            self._tokens[1],
+            len(self._lookups),
+            (ids, lookup.dtype("Tindices")),
+            (shape, "int64"),
+        )
         self._lookups.append((lookup, int(axis)))
         self._editor.put(lookup._replace(controls=lookup.controls + (check,)))
 

@@ -1,4 +1,5 @@
 """A private copy of what one run needs. Running it changes nothing in the user's Session."""
+
 from typing import Any, Dict, List, Set, Tuple
 
 from mpcompat.adapter import tf
@@ -72,29 +73,44 @@ class Replica:
 
         outside = self._outside(needed, fed)
         self.drawn = [
-            tensor for name in outside for tensor in self._outputs(name) if tensor not in fed and (
-                tensor in fetches or any(
+            tensor
+            for name in outside
+            for tensor in self._outputs(name)
+            if tensor not in fed
+            and (
+                tensor in fetches
+                or any(
                     user.name in needed and user.name not in outside
-                    for user in view.consumers(tensor)))]
+                    for user in view.consumers(tensor)
+                )
+            )
+        ]
         before_drawn = view.ancestors(map(node_of, self.drawn), fed)
         self.writes_to_draw = [
-            variable.name for variable in self.variables
-            if any(w.name in before_drawn for w in writers(view, variable, self.library))]
+            variable.name
+            for variable in self.variables
+            if any(w.name in before_drawn for w in writers(view, variable, self.library))
+        ]
         self.held = [
-            name for name in dict.fromkeys(map(node_of, self.drawn))
-            if any(multiplies(view.nodes[n], self.library) for n in view.ancestors([name], fed))]
+            name
+            for name in dict.fromkeys(map(node_of, self.drawn))
+            if any(multiplies(view.nodes[n], self.library) for n in view.ancestors([name], fed))
+        ]
         for tensor in sorted(fed) + self.drawn:
             self._supply(tensor)
         for name in outside:
             self._silence(view.nodes[name])
 
         self.fetches = {
-            full_name(tensor): self.inputs.get(tensor, tensor) for tensor in fetches
-            if self._tensor(tensor).dtype not in (tf.string, tf.resource, tf.variant)}
+            full_name(tensor): self.inputs.get(tensor, tensor)
+            for tensor in fetches
+            if self._tensor(tensor).dtype not in (tf.string, tf.resource, tf.variant)
+        }
         self.gradients = {name: self.inputs.get(t, t) for name, t in gradients.items()}
         self.loads = {variable.name: self._loader(variable) for variable in self.variables}
         self._editor.open = dict.fromkeys(
-            name for name in view.nodes if name in needed or name not in self._own)
+            name for name in view.nodes if name in needed or name not in self._own
+        )
         inline_loops(self._editor, self.library)
         self._keep_inlined_shapes()
         ends = self.compared + list(self.inputs.values()) + [n for _, n in self.loads.values()]
@@ -134,7 +150,8 @@ class Replica:
                 return user.name
         raise UsageError(
             "No node reads the variable %r on its own, so compare cannot copy it. Call its "
-            "read_value() while you build the graph." % variable.name)
+            "read_value() while you build the graph." % variable.name
+        )
 
     def _outside(self, needed: Set[str], fed: Set[str]) -> Dict[str, None]:
         """The nodes that the copy must not run, up to where their results can be fetched."""
@@ -143,9 +160,12 @@ class Replica:
         def onward(name: str) -> List[str]:
             hidden = self._is_hidden(name)
             takers = [
-                user.name for tensor in self._outputs(name) if tensor not in fed
+                user.name
+                for tensor in self._outputs(name)
+                if tensor not in fed
                 for user in view.consumers(tensor)
-                if user.name in needed and (hidden or self._is_handle(tensor, user))]
+                if user.name in needed and (hidden or self._is_handle(tensor, user))
+            ]
             # A node that is there for its effect alone, such as a logger, is just left out.
             waiters = [user.name for user in view.users(name) if user.name in needed]
             return waiters if hidden and takers else takers
@@ -159,7 +179,8 @@ class Replica:
                         "%r (%s) uses state outside the graph from within a loop, branch or "
                         "function that holds products, so it cannot be replayed. Compute its "
                         "result before the loop, or compare fetches that do not need it."
-                        % (name, node.op))
+                        % (name, node.op)
+                    )
                 found.update(dict.fromkeys(region))
         return found
 
@@ -173,8 +194,11 @@ class Replica:
 
     def _placeholder(self, beside: Node, like: Any) -> str:
         return self._editor.add(
-            Node(beside.name, ""), "Placeholder", dtype=like.dtype.base_dtype.name,
-            shape=tf.AttrValue(shape=like.shape.as_proto()))
+            Node(beside.name, ""),
+            "Placeholder",
+            dtype=like.dtype.base_dtype.name,
+            shape=tf.AttrValue(shape=like.shape.as_proto()),
+        )
 
     def _silence(self, node: Node) -> None:
         """Leaves something for control edges to wait for, in the node's own loop."""
@@ -186,9 +210,11 @@ class Replica:
         value, dtype = self._placeholder(variable, read), read.dtype.base_dtype.name
         if variable.op in REFERENCE_VARIABLES:
             return value, self._editor.add(
-                variable, "Assign", variable.name, value, T=dtype, validate_shape=False)
+                variable, "Assign", variable.name, value, T=dtype, validate_shape=False
+            )
         return value, self._editor.add(
-            variable, "AssignVariableOp", variable.name, value, dtype=dtype)
+            variable, "AssignVariableOp", variable.name, value, dtype=dtype
+        )
 
     def _keep_inlined_shapes(self) -> None:
         """The importer cannot infer them through a loop's back edges, and the passes use them."""

@@ -1,4 +1,5 @@
 """Runs a replica in one precision. Each Runner starts from the same weights and random streams."""
+
 from typing import Any, Dict, List, NamedTuple, Sequence
 
 from mpcompat.adapter.sessions import Native, Request, handles_in
@@ -37,8 +38,11 @@ class Runner:
     def __enter__(self) -> "Runner":
         Native(self._session).extend()
         loads = self._case.replica.loads
-        self._run({loads[name][0]: value for name, value in self._case.weights.items()}, (),
-                  [node for _, node in loads.values()])
+        self._run(
+            {loads[name][0]: value for name, value in self._case.weights.items()},
+            (),
+            [node for _, node in loads.values()],
+        )
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -65,8 +69,13 @@ class Runner:
         if not fetches and not targets:
             return []
         request = Request(
-            tuple(map(full_name, feeds)), tuple(map(full_name, fetches)),
-            tuple(map(node_of, targets)))
-        call = (self._shadow.handles(request) if self._shadow
-                else handles_in(self._session.graph, request))
+            tuple(map(full_name, feeds)),
+            tuple(map(full_name, fetches)),
+            tuple(map(node_of, targets)),
+        )
+        call = (
+            self._shadow.handles(request)
+            if self._shadow
+            else handles_in(self._session.graph, request)
+        )
         return Native(self._session).run(call, list(feeds.values()), None, None)

@@ -1,4 +1,5 @@
 """Finds a small set of products to keep in float32, by bisection."""
+
 import glob
 import re
 from typing import Callable, List, Optional, Sequence
@@ -23,7 +24,9 @@ def patterns_for(products: Sequence[str], opened: Sequence[str] = ()) -> List[st
         for name in products
         if not any(
             other != name and other in name and covers(glob.escape(other), name)
-            for other in products)]
+            for other in products
+        )
+    ]
 
 
 def search(patterns: Sequence[str], passes: Callable[[List[str]], bool]) -> Optional[List[str]]:
@@ -52,7 +55,7 @@ def search(patterns: Sequence[str], passes: Callable[[List[str]], bool]) -> Opti
                     passing = middle
                 else:
                     failing = middle
-            kept, suspects = [suspects[passing - 1]] + kept, suspects[:passing - 1]
+            kept, suspects = [suspects[passing - 1]] + kept, suspects[: passing - 1]
             if not suspects or attempt(kept):
                 return kept
     return suspects + kept

@@ -1,4 +1,5 @@
 """Times several runners against each other."""
+
 import statistics
 import time
 from typing import List, Sequence

@@ -1,4 +1,5 @@
 """Sets two recordings side by side, and follows a fault back to where it began."""
+
 from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Set
 
 from mpcompat.diagnostics.comparison.probes import Recording
@@ -25,10 +26,18 @@ class Point(NamedTuple):
 def points_of(exact: Recording, mixed: Recording) -> List[Point]:
     """In the order of the float32 run."""
     return sorted(
-        Point(want.time, tensor, visit, len(samples), got.sketch.error_from(want.sketch),
-              not want.sketch.not_finite, got.sketch.not_finite > want.sketch.not_finite)
+        Point(
+            want.time,
+            tensor,
+            visit,
+            len(samples),
+            got.sketch.error_from(want.sketch),
+            not want.sketch.not_finite,
+            got.sketch.not_finite > want.sketch.not_finite,
+        )
         for tensor, samples in exact.samples.items()
-        for visit, (want, got) in enumerate(zip(samples, mixed.samples.get(tensor, ()))))
+        for visit, (want, got) in enumerate(zip(samples, mixed.samples.get(tensor, ())))
+    )
 
 
 def worst_of_each(points: Iterable[Point]) -> List[Point]:
@@ -52,7 +61,10 @@ def upstream(view: GraphView, ends: Iterable[str], sound: Set[str]) -> Set[str]:
 
 
 def origin(
-    view: GraphView, points: List[Point], ends: Iterable[str], faulty: Callable[[Point], bool],
+    view: GraphView,
+    points: List[Point],
+    ends: Iterable[str],
+    faulty: Callable[[Point], bool],
     unbroken: bool,
 ) -> Optional[Point]:
     """The first faulty value that feeds `ends`.

@@ -1,4 +1,5 @@
 """A report as HTML. It has no script, so notebooks show it whether or not they trust it."""
+
 import itertools
 from html import escape
 from pathlib import Path
@@ -22,7 +23,8 @@ def document(title: str, body: str) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<title>%s</title></head>\n<body>%s</body></html>\n" % (escape(title), body))
+        "<title>%s</title></head>\n<body>%s</body></html>\n" % (escape(title), body)
+    )
 
 
 def fragment(
@@ -52,14 +54,17 @@ def _rule(findings: Sequence[Finding]) -> str:
     first, rest = findings[0], findings[_OPEN_FINDINGS:]
     label = first.severity + (", possible" if first.possible else "")
     markup = "<summary>%s %s %s</summary>" % (
-        _tag("span", label, "badge"), _tag("b", first.code),
-        _tag("span", counted(len(findings), "finding"), "muted"))
+        _tag("span", label, "badge"),
+        _tag("b", first.code),
+        _tag("span", counted(len(findings), "finding"), "muted"),
+    )
     markup += _findings(findings[:_OPEN_FINDINGS])
     if rest:
         markup += _folded("%d more" % len(rest), _findings(rest))
     if cures_of(findings):
         markup += '<div class="cures"><b>What to do</b><ul>%s</ul></div>' % _tags(
-            "li", cures_of(findings))
+            "li", cures_of(findings)
+        )
     return '<details class="rule %s" open>%s</details>' % (escape(first.severity), markup)
 
 

@@ -1,4 +1,5 @@
 """A report as terminal text."""
+
 import itertools
 import textwrap
 from typing import Iterable, List, Sequence, Set
@@ -19,7 +20,10 @@ _TABLE_ROWS = 12
 
 
 def render(
-    title: str, notes: Sequence[str], findings: Sequence[Finding], sections: Sequence[Section],
+    title: str,
+    notes: Sequence[str],
+    findings: Sequence[Finding],
+    sections: Sequence[Section],
     full: bool,
 ) -> str:
     head = [title] + [line for note in notes for line in _wrap(note, "  ")]
@@ -36,7 +40,9 @@ def render(
     room = SCREEN_LINES - len(head) - len(tail) - 1
     turns = sorted(
         (SEVERITIES.index(finding.severity), place, index)
-        for index, group in enumerate(groups) for place, finding in enumerate(group[:SCREEN_LINES]))
+        for index, group in enumerate(groups)
+        for place, finding in enumerate(group[:SCREEN_LINES])
+    )
     for _, place, index in turns:
         if shown[index] == place:
             shown[index] += 1
@@ -50,8 +56,13 @@ def render(
 def _wrap(text: str, indent: str, first: str = "") -> List[str]:
     # Node names stay whole, so that they can be copied.
     return textwrap.wrap(
-        text, WIDTH, initial_indent=first or indent, subsequent_indent=indent,
-        break_long_words=False, break_on_hyphens=False)
+        text,
+        WIDTH,
+        initial_indent=first or indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _rule(findings: Sequence[Finding], count: int, told: Set[str]) -> List[str]:

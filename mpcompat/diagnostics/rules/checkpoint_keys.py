@@ -1,4 +1,5 @@
 """Variables that a checkpoint will not have under the Saver's keys."""
+
 import re
 from typing import Dict, Iterator
 
@@ -24,7 +25,9 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             yield Hit(
                 [key for key in missing if key in inspection.view.nodes],
                 "The checkpoint %s lacks %s, so it cannot load." % (checkpoint, some(missing, 4)),
-                details={"missing": missing}, severity=ERROR)
+                details={"missing": missing},
+                severity=ERROR,
+            )
             return
     added = [key for key in keys if _ADDED.search(key)]
     if added:
@@ -33,11 +36,14 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             [key for key in added + renamed if key in inspection.view.nodes],
             "A float32 checkpoint will not restore: the loss-scale wrapper adds the keys %s%s."
             % (some(added), ", and renames optimizer state to " + some(renamed) if renamed else ""),
-            details={"missing": added + renamed})
+            details={"missing": added + renamed},
+        )
     elif savers and inspection.settings.wrapper_left_out:
         yield Hit(
-            list(savers), "A float32 checkpoint will not restore: the loss-scale wrapper adds the "
-            "keys current_loss_scale and good_steps, and renames Adam's beta powers.")
+            list(savers),
+            "A float32 checkpoint will not restore: the loss-scale wrapper adds the "
+            "keys current_loss_scale and good_steps, and renames Adam's beta powers.",
+        )
 
 
 def _keys_by_saver(inspection: Inspection) -> Dict[str, Dict[str, None]]:
@@ -56,7 +62,9 @@ def _keys_by_saver(inspection: Inspection) -> Dict[str, Dict[str, None]]:
 
 
 RULE = Rule(
-    "checkpoint-keys", WARNING, "A checkpoint's keys will not match the graph's.",
+    "checkpoint-keys",
+    WARNING,
+    "A checkpoint's keys will not match the graph's.",
     """
     TensorFlow's loss-scale wrapper adds two variables, and builds the optimizer inside a `cond`, so
     Adam's `beta1_power` is saved as `cond_1/beta1_power`. Checkpoints then load neither from
@@ -64,4 +72,6 @@ RULE = Rule(
     graph's largest Saver, and a missing key is an error.
     """,
     [USE_MPCOMPAT, "Restore with a tf.train.Saver whose var_list maps the checkpoint's keys."],
-    detect, reads_dtypes=False)
+    detect,
+    reads_dtypes=False,
+)

@@ -1,4 +1,5 @@
 """Clipping by value that hides an overflow from the loss scale."""
+
 from typing import Iterator, List
 
 from mpcompat.diagnostics.findings import ERROR, some
@@ -26,19 +27,28 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             checks = [n.name for nodes in updates.values() for n in nodes if n.name in plan.kept]
         before_check = data_ancestors(view, checks)
         clips = sorted(
-            name for name in reach(inspection.half_gradients(plan), onward) & before_check
-            if view.nodes[name].op in _CLIPS and not is_gradient(name))
+            name
+            for name in reach(inspection.half_gradients(plan), onward) & before_check
+            if view.nodes[name].op in _CLIPS and not is_gradient(name)
+        )
         if clips:
             yield Hit(
-                clips, "%s clips gradients before the loss scale looks for overflow, so an inf "
-                "becomes a wrong, finite update." % some(clips), details={"run": plan.run.name})
+                clips,
+                "%s clips gradients before the loss scale looks for overflow, so an inf "
+                "becomes a wrong, finite update." % some(clips),
+                details={"run": plan.run.name},
+            )
 
 
 RULE = Rule(
-    "clipped-overflow", ERROR, "Clipping turns an overflowed gradient into a wrong update.",
+    "clipped-overflow",
+    ERROR,
+    "Clipping turns an overflowed gradient into a wrong update.",
     """
     A dynamic loss scale grows until gradients overflow, and skips that step. `tf.clip_by_value`
     between `compute_gradients` and `apply_gradients` turns the inf into the clip's bound, so the
     step is taken and the scale never comes down.
     """,
-    [USE_MPCOMPAT, "Clip with tf.clip_by_global_norm, which leaves an overflow visible."], detect)
+    [USE_MPCOMPAT, "Clip with tf.clip_by_global_norm, which leaves an overflow visible."],
+    detect,
+)

@@ -1,4 +1,5 @@
 """An array or RNN node that gets float32 in one run and float16 in another."""
+
 import re
 from typing import Dict, Iterator, List, Optional, Tuple
 
@@ -15,14 +16,17 @@ from mpcompat.policy.stock import ALWAYS, NEVER, value_attr
 _KINDS = {"TensorArrayV3": "TensorArray", "StackV2": "Stack"}
 _PRODUCER_1_15 = 134  # the last GraphDef version of the releases with this fault
 _ARRAY_OPS = ["StackPopV2", "StackPushV2"] + [
-    "TensorArray%sV3" % verb for verb in ("Concat", "Gather", "Read", "Scatter", "Split", "Write")]
+    "TensorArray%sV3" % verb for verb in ("Concat", "Gather", "Read", "Scatter", "Split", "Write")
+]
 
 
 def detect(inspection: Inspection) -> Iterator[Hit]:
     for owner, members in _stateful_groups(inspection):
         dtypes = {
             plan.run.name: sorted({plan.dtype(n.name) for n in members if n.name in plan.kept})
-            for plan in inspection.plans if owner.name in plan.kept}
+            for plan in inspection.plans
+            if owner.name in plan.kept
+        }
         if len({dtype for found in dtypes.values() for dtype in found}) > 1:
             yield _describe(inspection, owner, members, dtypes)
         elif inspection.estimated_because and ["float16"] in dtypes.values():
@@ -42,7 +46,9 @@ def _at_risk(
             "The array of %s is float16 in %s. Those releases build gradients with more "
             "float32-only Sum ops than this graph has, which may keep it float32 in %s."
             % (members[0].name, some(others), some(trains)),
-            _loop_of(inspection, members), severity=NOTE)
+            _loop_of(inspection, members),
+            severity=NOTE,
+        )
 
 
 def _stateful_groups(inspection: Inspection) -> Iterator[Tuple[Node, List[Node]]]:
@@ -67,16 +73,26 @@ def _describe(
     spelled = {run: " and ".join(found) for run, found in dtypes.items()}
     each = ", but ".join(
         "%s in %s" % (dtype, some([run for run in spelled if spelled[run] == dtype], 3))
-        for dtype in dict.fromkeys(spelled.values()))
-    what = "%s %s" % (owner.op, owner.name) if owner.op not in _KINDS else "The %s of %s" % (
-        _KINDS[owner.op], used[0].name)
+        for dtype in dict.fromkeys(spelled.values())
+    )
+    what = (
+        "%s %s" % (owner.op, owner.name)
+        if owner.op not in _KINDS
+        else "The %s of %s" % (_KINDS[owner.op], used[0].name)
+    )
     details = {
-        "array": owner.name, "dtypes": spelled, "cause": cause,
-        "cause_source": cause and inspection.model.source(cause)}
+        "array": owner.name,
+        "dtypes": spelled,
+        "cause": cause,
+        "cause_source": cause and inspection.model.source(cause),
+    }
     at = " (%s)" % details["cause_source"] if details["cause_source"] else ""
     return Hit(
-        [node.name for node in used], "%s is %s: %s%s." % (what, each, why, at),
-        _loop_of(inspection, used), details)
+        [node.name for node in used],
+        "%s is %s: %s%s." % (what, each, why, at),
+        _loop_of(inspection, used),
+        details,
+    )
 
 
 def _cause(
@@ -91,12 +107,18 @@ def _cause(
     if unsafe:
         cause = next((n for n in unsafe if n not in half.kept), unsafe[0])
         return cause, "in %s it takes values from the float32-only %s %s" % (
-            name, view.nodes[cause].op, cause)
+            name,
+            view.nodes[cause].op,
+            cause,
+        )
     flow = inspection.flow(half)
     around = list(flow.nearest([n for n in members if n in flow.ops], flow.after, flow.before))
     for cause in (n for n in around if n in half.half and n not in single.half):
         return cause, "only %s joins it to the float16 %s %s" % (
-            half.run.name, view.nodes[cause].op, cause)
+            half.run.name,
+            view.nodes[cause].op,
+            cause,
+        )
     fetched = [node_of(fetch) for fetch in single.run.fetches if node_of(fetch) in half.half]
     if fetched:
         return fetched[0], "%s fetches %s, which keeps that float32" % (name, fetched[0])
@@ -105,7 +127,10 @@ def _cause(
     around = list(flow.nearest([n for n in members if n in flow.ops], flow.after, flow.before))
     for cause in (n for n in around if view.nodes[n].op in NEVER):
         return cause, "in %s the float32-only %s %s reaches ops between it and the products" % (
-            name, view.nodes[cause].op, cause)
+            name,
+            view.nodes[cause].op,
+            cause,
+        )
     return None, "the runs prune the graph differently"
 
 
@@ -117,7 +142,9 @@ def _loop_of(inspection: Inspection, members: List[Node]) -> str:
 
 
 RULE = Rule(
-    "dtype-conflict", ERROR, "A TensorArray, Stack or RNN node gets two dtypes, and a run crashes.",
+    "dtype-conflict",
+    ERROR,
+    "A TensorArray, Stack or RNN node gets two dtypes, and a run crashes.",
     """
     TensorFlow rewrites the graph anew for each fetch set, but a Session keeps the kernels of
     stateful nodes by name. If a gradient reaches a TensorArray through a float32-only op, the array
@@ -129,8 +156,11 @@ RULE = Rule(
     between runs without harm. `disable_mixed_precision_graph_rewrite()` is no cure: it does not
     reach an open Session.
     """,
-    [USE_MPCOMPAT,
-     "Give each fetch set its own Session (mpcompat.TrainEval), or use TensorFlow 2.1 or later.",
-     "For this crash alone, set TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_CLEARLIST_REMOVE="
-     + ",".join(_ARRAY_OPS)],
-    detect)
+    [
+        USE_MPCOMPAT,
+        "Give each fetch set its own Session (mpcompat.TrainEval), or use TensorFlow 2.1 or later.",
+        "For this crash alone, set TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_CLEARLIST_REMOVE="
+        + ",".join(_ARRAY_OPS),
+    ],
+    detect,
+)

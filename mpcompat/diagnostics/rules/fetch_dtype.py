@@ -1,4 +1,5 @@
 """A float32 tensor that comes back as float16."""
+
 from typing import Iterator
 
 from mpcompat.diagnostics.findings import ERROR
@@ -18,13 +19,18 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
                 yield Hit(
                     [node.name],
                     "%s is float32, but %s gets it as float16." % (fetch, plan.run.name),
-                    details={"run": plan.run.name})
+                    details={"run": plan.run.name},
+                )
 
 
 RULE = Rule(
-    "fetch-dtype", ERROR, "A fetch comes back in the wrong dtype.",
+    "fetch-dtype",
+    ERROR,
+    "A fetch comes back in the wrong dtype.",
     """
     The pass leaves fetched nodes alone, except that all users of one TensorArray must agree. A
     fetched `stack()` or `read()` of a float16 array therefore returns float16.
     """,
-    [USE_MPCOMPAT, "Fetch `tf.identity(tensor)` in its place."], detect)
+    [USE_MPCOMPAT, "Fetch `tf.identity(tensor)` in its place."],
+    detect,
+)

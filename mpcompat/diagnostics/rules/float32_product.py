@@ -1,4 +1,5 @@
 """Products that the rewrite leaves in float32."""
+
 import collections
 from typing import Dict, Iterator, List, Optional
 
@@ -23,9 +24,11 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
     for reason, found in by_reason.items():
         names: List[str] = list(found)
         yield Hit(
-            names, "No float16 for %s (%s): %s." % (
-                counted(len(names), "product"), some(names, 1), reason),
-            details={"reason": reason})
+            names,
+            "No float16 for %s (%s): %s."
+            % (counted(len(names), "product"), some(names, 1), reason),
+            details={"reason": reason},
+        )
 
 
 def _reason(inspection: Inspection, plan: Plan, node: Node) -> Optional[str]:
@@ -44,12 +47,17 @@ def _reason(inspection: Inspection, plan: Plan, node: Node) -> Optional[str]:
 
 
 RULE = Rule(
-    "float32-product", NOTE, "A product stays float32.",
+    "float32-product",
+    NOTE,
+    "A product stays float32.",
     """
     Only products gain from Tensor Cores. One stays float32 if it is pinned to the CPU, has no
     float16 kernel, is itself fetched, or is not on the rewrite's list, as 3-D and depthwise
     convolutions are not. There is one finding for each reason.
     """,
-    ["Move pinned products to the GPU, and fetch `tf.identity(product)` in place of a product.",
-     USE_MPCOMPAT + " It also converts fetched products and 3-D and depthwise convolutions."],
-    detect)
+    [
+        "Move pinned products to the GPU, and fetch `tf.identity(product)` in place of a product.",
+        USE_MPCOMPAT + " It also converts fetched products and 3-D and depthwise convolutions.",
+    ],
+    detect,
+)

@@ -1,4 +1,5 @@
 """Whether the largest run fits a budget, and at which batch size."""
+
 from typing import Iterator
 
 from mpcompat.diagnostics.findings import ERROR, NOTE
@@ -22,23 +23,39 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
         fixed = min(forecast.fixed(dtype) for dtype in DTYPES)
         what, size = ("The fixed part alone", fixed) if fixed > budget else ("One example", least)
         yield Hit(
-            [], "%s of %s needs %s, and the budget is %s, so a smaller batch will not help." % (
-                what, plan.run.name, readable(size), readable(budget)),
-            details=details, cures=fixed_part_cures(forecast))
+            [],
+            "%s of %s needs %s, and the budget is %s, so a smaller batch will not help."
+            % (what, plan.run.name, readable(size), readable(budget)),
+            details=details,
+            cures=fixed_part_cures(forecast),
+        )
         return
     fits = forecast.batch <= largest["float16"]
     batches = ", ".join(
         "%s in %s" % ("any" if batch == MAX_BATCH else batch or "none", dtype)
-        for dtype, batch in largest.items())
+        for dtype, batch in largest.items()
+    )
     yield Hit(
-        [], "At batch %d, %s needs %s in float16, and the budget is %s. The largest batch that "
-        "fits is %s." % (forecast.batch, plan.run.name, readable(forecast.total("float16")),
-                         readable(budget), batches),
-        details=details, severity=NOTE if fits else ERROR, cures=[] if fits else [_SMALLER_BATCH])
+        [],
+        "At batch %d, %s needs %s in float16, and the budget is %s. The largest batch that "
+        "fits is %s."
+        % (
+            forecast.batch,
+            plan.run.name,
+            readable(forecast.total("float16")),
+            readable(budget),
+            batches,
+        ),
+        details=details,
+        severity=NOTE if fits else ERROR,
+        cures=[] if fits else [_SMALLER_BATCH],
+    )
 
 
 RULE = Rule(
-    "memory", ERROR, "A run does not fit the memory budget.",
+    "memory",
+    ERROR,
+    "A run does not fit the memory budget.",
     """
     Every report has a table of the bytes that the largest run holds at its peak. Given a budget,
     this rule names the largest batch that fits; it is a note if the stated batch fits in float16.
@@ -46,6 +63,10 @@ RULE = Rule(
     do not shrink with the batch. If they alone are too large, the finding says so, and lists what
     would save the most.
     """,
-    [_SMALLER_BATCH,
-     "If the fixed part is too large: fewer optimizer slots, an EMA on the CPU, smaller weights."],
-    detect, reads_dtypes=False)
+    [
+        _SMALLER_BATCH,
+        "If the fixed part is too large: fewer optimizer slots, an EMA on the CPU, smaller weights.",
+    ],
+    detect,
+    reads_dtypes=False,
+)

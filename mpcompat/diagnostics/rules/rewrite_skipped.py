@@ -1,4 +1,5 @@
 """A feed or a function call that turns the rewrite off for a whole run."""
+
 from typing import Iterator
 
 from mpcompat.diagnostics.findings import WARNING, some
@@ -26,14 +27,18 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             skip = Skip("function", calls) if calls else None
         if skip and inspection.products(plan):
             yield Hit(
-                skip.nodes, "All of %s stays float32, with no error: %s." % (
-                    plan.run.name, _REASONS[skip.kind] % some(skip.nodes)),
+                skip.nodes,
+                "All of %s stays float32, with no error: %s."
+                % (plan.run.name, _REASONS[skip.kind] % some(skip.nodes)),
                 details={"run": plan.run.name, "kind": skip.kind},
-                cures=[USE_MPCOMPAT] + [cure for k, cure in _CURES.items() if k == skip.kind])
+                cures=[USE_MPCOMPAT] + [cure for k, cure in _CURES.items() if k == skip.kind],
+            )
 
 
 RULE = Rule(
-    "rewrite-skipped", WARNING, "A feed or a function makes the pass skip the whole graph.",
+    "rewrite-skipped",
+    WARNING,
+    "A feed or a function makes the pass skip the whole graph.",
     """
     A 1.x Session skips all of Grappler for a run that feeds anything but a placeholder or a
     variable, such as an RNN's `zero_state`. On 1.14 the pass also gives up at a call of a function
@@ -41,4 +46,6 @@ RULE = Rule(
     TensorArray that is made inside another loop, such as a `tf.scan` in a `tf.map_fn`. The run
     gains no speed, and its arrays conflict with those of any run that is rewritten.
     """,
-    [USE_MPCOMPAT, *_CURES.values()], detect)
+    [USE_MPCOMPAT, *_CURES.values()],
+    detect,
+)

@@ -1,4 +1,5 @@
 """Input data that is rounded to float16 though it reaches no product."""
+
 from typing import Iterator, List
 
 from mpcompat.diagnostics.findings import ERROR, WARNING
@@ -11,9 +12,26 @@ from mpcompat.policy.stock import ADJACENT
 
 # Without the ops whose results are not their input's values.
 _MOVES = ADJACENT - {
-    "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "OneHot", "ArgMax", "ArgMin",
-    "Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "IsFinite", "IsInf",
-    "IsNan", "Where", "Sign",
+    "Shape",
+    "ShapeN",
+    "Size",
+    "Rank",
+    "ZerosLike",
+    "OnesLike",
+    "OneHot",
+    "ArgMax",
+    "ArgMin",
+    "Less",
+    "LessEqual",
+    "Greater",
+    "GreaterEqual",
+    "Equal",
+    "NotEqual",
+    "IsFinite",
+    "IsInf",
+    "IsNan",
+    "Where",
+    "Sign",
 }
 
 
@@ -28,9 +46,12 @@ def _in_run(inspection: Inspection, plan: Plan) -> Iterator[Hit]:
 
     def users(name: str) -> List[Node]:
         return [
-            user for user in view.users(name)
-            if user.name in needed and user.name not in computed
-            and name in map(node_of, user.inputs)]
+            user
+            for user in view.users(name)
+            if user.name in needed
+            and user.name not in computed
+            and name in map(node_of, user.inputs)
+        ]
 
     def moved(name: str) -> List[str]:
         return [user.name for user in users(name) if user.op in _MOVES]
@@ -44,11 +65,15 @@ def _in_run(inspection: Inspection, plan: Plan) -> Iterator[Hit]:
                 [exact[0].name, name],
                 "Input data is rounded to float16 on its way to the %s %s, though no product "
                 "uses it there. Whole numbers above 2048 change." % (exact[0].op, exact[0].name),
-                details={"run": plan.run.name})
+                details={"run": plan.run.name},
+            )
         elif name + ":0" in plan.run.fetches:
             yield Hit(
-                [name], "%s returns input data that was rounded to float16 on the way." % name,
-                details={"run": plan.run.name}, severity=WARNING)
+                [name],
+                "%s returns input data that was rounded to float16 on the way." % name,
+                details={"run": plan.run.name},
+                severity=WARNING,
+            )
 
 
 def _needs_exact_values(node: Node) -> bool:
@@ -56,10 +81,14 @@ def _needs_exact_values(node: Node) -> bool:
 
 
 RULE = Rule(
-    "rounded-data", ERROR, "Data that never reaches a product is rounded to float16.",
+    "rounded-data",
+    ERROR,
+    "Data that never reaches a product is rounded to float16.",
     """
     float16 spreads from a product through every op that only moves values. If features and a
     record number are sliced from one table, the number is rounded too. Data that is then cast to an
     integer or a string is an error; data that is only fetched is a warning.
     """,
-    [USE_MPCOMPAT, "Feed identifiers and other exact values as a tensor of their own."], detect)
+    [USE_MPCOMPAT, "Feed identifiers and other exact values as a tensor of their own."],
+    detect,
+)

@@ -1,4 +1,5 @@
 """float16 products whose sizes keep them off the Tensor Cores."""
+
 import collections
 from typing import Any, Dict, Iterator, List, Set
 
@@ -25,10 +26,17 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
                         by_size[size].append(name)
     for size, names in sorted(by_size.items(), key=lambda item: -len(item[1])):
         yield Hit(
-            names, "The size %d is no multiple of %d in %s (%s); %d would be." % (
-                size, _MULTIPLE, counted(len(names), "product"), some(names, 1),
-                size + -size % _MULTIPLE),
-            details={"size": size})
+            names,
+            "The size %d is no multiple of %d in %s (%s); %d would be."
+            % (
+                size,
+                _MULTIPLE,
+                counted(len(names), "product"),
+                some(names, 1),
+                size + -size % _MULTIPLE,
+            ),
+            details={"size": size},
+        )
 
 
 def _sizes(node: Node, shapes: List[Any]) -> Set[int]:
@@ -39,10 +47,15 @@ def _sizes(node: Node, shapes: List[Any]) -> Set[int]:
 
 
 RULE = Rule(
-    "unaligned-size", NOTE, "A float16 product has a size that is not a multiple of 8.",
+    "unaligned-size",
+    NOTE,
+    "A float16 product has a size that is not a multiple of 8.",
     """
     With the CUDA 10 libraries of TensorFlow 1.x, Tensor Cores take only matrices whose sizes, and
     convolutions whose channel counts, are multiples of 8. Other products are rounded to float16
     and gain little speed. There is one finding for each size.
     """,
-    ["Pad the layer, vocabulary or batch to a multiple of 8."], detect, reads_dtypes=False)
+    ["Pad the layer, vocabulary or batch to a multiple of 8."],
+    detect,
+    reads_dtypes=False,
+)

@@ -1,4 +1,5 @@
 """float16 gradients of a loss that nothing scales."""
+
 import re
 from typing import Iterator, List
 
@@ -29,11 +30,12 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
             continue
         shrunk = ", and is even multiplied by %g" % factor if factor < 1 else ""
         yield Hit(
-            products, "The gradients of %s pass through %s (%s), but the loss is not scaled%s. "
-            "Values under 3e-8 become 0." % (
-                plan.run.name, counted(len(products), "float16 product"), some(products, 1),
-                shrunk),
-            details={"run": plan.run.name, "factor": factor})
+            products,
+            "The gradients of %s pass through %s (%s), but the loss is not scaled%s. "
+            "Values under 3e-8 become 0."
+            % (plan.run.name, counted(len(products), "float16 product"), some(products, 1), shrunk),
+            details={"run": plan.run.name, "factor": factor},
+        )
 
 
 def _factor(view: GraphView, seed: str) -> float:
@@ -55,12 +57,13 @@ def _factor(view: GraphView, seed: str) -> float:
 def _scaled_by_wrapper(inspection: Inspection, products: List[str]) -> bool:
     """The wrapper scales only the gradients that its own compute_gradients makes."""
     files = [file for file, _ in inspection.model.stack(products[0])]
-    return inspection.settings.wrapper_left_out and any(
-        map(_OPTIMIZER_FILE.search, files))
+    return inspection.settings.wrapper_left_out and any(map(_OPTIMIZER_FILE.search, files))
 
 
 RULE = Rule(
-    "unscaled-gradients", WARNING, "Gradients are float16, and the loss is not scaled.",
+    "unscaled-gradients",
+    WARNING,
+    "Gradients are float16, and the loss is not scaled.",
     """
     Small gradients underflow in float16, and training slows or stops with no error. TensorFlow
     scales the loss only in the wrapped optimizer's `minimize` and `compute_gradients`: not in
@@ -68,6 +71,9 @@ RULE = Rule(
     its gradients use a node named like `loss_scale`, or start with a constant factor of 128 or
     more.
     """,
-    [USE_MPCOMPAT,
-     "Take the gradients from the optimizer that enable_mixed_precision_graph_rewrite returns."],
-    detect)
+    [
+        USE_MPCOMPAT,
+        "Take the gradients from the optimizer that enable_mixed_precision_graph_rewrite returns.",
+    ],
+    detect,
+)
