@@ -22,6 +22,8 @@ GRAPHS = int(os.environ.get("MPCOMPAT_GRAPHS", 60))
 # up to 12 partial sums in float16. TensorFlow's CPU kernels truncate to bfloat16.
 EPSILON = {"float16": 16 * 2.0**-11, "bfloat16": 4 * 2.0**-7}
 FLOAT32_NOISE = 1e-5
+# Stock 1.x never leaves a few of these loops, in float32 too.
+PATIENCE = tf.ConfigProto(operation_timeout_in_ms=20000)
 
 
 class Unsupported(Exception):
@@ -92,7 +94,8 @@ def check_case(case, dtypes, tally):
         if case.version == 2:  # a gradient changes a v2 loop, which no open Session would see
             for plan in plans:
                 grow(*plan)
-        plain, mixed = tf.Session(), {dtype: mpcompat.Session(dtype=dtype) for dtype in dtypes}
+        plain = tf.Session(config=PATIENCE)
+        mixed = {dtype: mpcompat.Session(config=PATIENCE, dtype=dtype) for dtype in dtypes}
         for plan in plans:
             grow(*plan)
             run, _, fed, fetched = plan
