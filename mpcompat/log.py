@@ -2,12 +2,10 @@
 
 import logging
 
-from absl import logging as absl_logging
-
 logger = logging.getLogger("mpcompat")
 logger.setLevel(logging.INFO)
 
 # Most legacy scripts never configure logging; those that do must not see each line twice.
-_fallback = absl_logging.PythonHandler()
+_fallback = logging.StreamHandler()
 _fallback.addFilter(lambda record: not logging.root.handlers)
 logger.addHandler(_fallback)

@@ -42,6 +42,7 @@ def test_passes_on_arguments_and_exit_status(tmp_path, target):
     assert done.returncode == 7, done.stderr
     assert json.loads(done.stdout) == [False, "__main__", arguments, ["float16", "float32"]]
     assert done.stderr.count("1 of 2 products run in float16") == 1
+    assert "\nmpcompat: 1 of 2" in "\n" + done.stderr and "flag parsing" not in done.stderr
 
 
 def test_ctrl_c_reaches_the_script(tmp_path):

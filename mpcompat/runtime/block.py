@@ -54,7 +54,9 @@ def mixed_precision(
     finally:
         _leave(block)
     if enabled and not block.opened_a_session and tf.executing_eagerly():
-        logger.warning("No Session was opened, so nothing ran in mixed precision. %s", EAGER_REPAIR)
+        logger.warning(
+            "mpcompat: No Session was opened, so nothing ran in mixed precision. %s", EAGER_REPAIR
+        )
     block.check.finish()
 
 

@@ -27,7 +27,7 @@ class PatternCheck:
         if self._fails_at_once:
             self.finish()
         elif first and self._unmatched:
-            logger.warning("So far, %s", unmatched_message(self._unmatched, products))
+            logger.warning("mpcompat: so far, %s", unmatched_message(self._unmatched, products))
 
     def finish(self) -> None:
         if self._unmatched and self._products is not None:
