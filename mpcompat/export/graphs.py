@@ -74,7 +74,11 @@ class Graph:
         """The nodes that a frozen form must keep."""
         names = list(map(node_of, outputs)) or self._signature_nodes()
         if not names:
-            raise UsageError("Name what the frozen graph computes, as in --outputs logits,labels.")
+            raise UsageError(
+                "This model has no signature, so name the nodes that the frozen graph computes, as "
+                "in --outputs logits,labels. `mpcompat check` shows the last nodes of the forward "
+                "pass as its run 'eval'."
+            )
         for name in names:
             if name not in self.view.nodes:
                 near = difflib.get_close_matches(name, list(self.view.nodes), 3, 0.4)

@@ -117,10 +117,10 @@ def test_feeding_a_placeholder_with_default_does_not():
     assert not found("rewrite-skipped", gated_rnn(state)[1], feeds=[state])
 
 
-@pytest.mark.skipif(VERSION > (1, 15), reason="tf.nn.swish is no longer a function")
 def test_a_function_call_skips_the_rewrite_of_1_14(x):
+    # Only there is tf.nn.swish a function.
     skipped = found("rewrite-skipped", dense(tf.nn.swish(dense(x))) + 1)
-    assert bool(skipped) == (VERSION == (1, 14) or not OBSERVED)
+    assert bool(skipped) == (VERSION == (1, 14))
 
 
 def test_a_fetched_array_comes_back_as_float16():

@@ -61,8 +61,8 @@ def error_plot(points: Sequence[Point], tolerance: float, marked: Sequence[str])
         "Error along the model",
         markup,
         (
-            "Each dot is a tensor's relative error, in its worst iteration; point at it for its name. "
-            "Errors off the scale sit on its edge."
+            "Each dot is a tensor's relative error, in its worst iteration; point at it for its "
+            "name. Errors off the scale sit on its edge."
         ),
     )
 

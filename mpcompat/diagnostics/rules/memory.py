@@ -65,7 +65,8 @@ RULE = Rule(
     """,
     [
         _SMALLER_BATCH,
-        "If the fixed part is too large: fewer optimizer slots, an EMA on the CPU, smaller weights.",
+        "If the fixed part is too large: fewer optimizer slots, an EMA on the CPU, smaller "
+        "weights.",
     ],
     detect,
     reads_dtypes=False,

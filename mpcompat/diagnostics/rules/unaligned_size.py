@@ -27,13 +27,12 @@ def detect(inspection: Inspection) -> Iterator[Hit]:
     for size, names in sorted(by_size.items(), key=lambda item: -len(item[1])):
         yield Hit(
             names,
-            "The size %d is no multiple of %d in %s (%s); %d would be."
+            "The size %d would have to be %d for Tensor Cores to take %s (%s)."
             % (
                 size,
-                _MULTIPLE,
+                size + -size % _MULTIPLE,
                 counted(len(names), "product"),
                 some(names, 1),
-                size + -size % _MULTIPLE,
             ),
             details={"size": size},
         )
