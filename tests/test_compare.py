@@ -107,8 +107,23 @@ def test_a_py_func_in_a_loop_before_the_model_is_called_once(version):
 def test_a_gradient_that_is_zero_but_for_noise_raises_no_alarm():
     scores = dense(rows(tf.constant(BATCH)), "a", 1)
     loss = tf.reduce_sum(tf.nn.softmax(scores, 0) * normal(20, 1))
-    report = quick(initialized(), tf.train.GradientDescentOptimizer(1).minimize(loss))
-    assert report.gradient_errors["a_bias"] < 1e-4 and not report.fails()
+    variables = tf.trainable_variables()
+    clipped, _ = tf.clip_by_global_norm(tf.gradients(loss, variables), 1.0)
+    train = tf.train.GradientDescentOptimizer(1).apply_gradients(zip(clipped, variables))
+    report = quick(initialized(), train)
+    assert report.gradient_errors["a_bias"] < 1e-4 and not report.findings
+
+
+@pytest.mark.parametrize("resource", [False, True])
+def test_an_evaluation_step_is_judged_by_what_it_adds_to_its_metrics(resource):
+    with tf.variable_scope("", use_resource=resource):
+        y = cancelling(dense(tf.constant(BATCH[0]), "a"), "odd", offset=3e4)
+        update = tf.group(tf.metrics.mean(y**2, name="loss")[1])
+    sess = initialized()
+    sess.run(tf.local_variables_initializer())
+    report = quick(sess, update, tolerance=0.01)
+    assert list(report.errors) == ["what is added to loss/total"]
+    assert report.keep_float32 == ["odd"]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -33,6 +33,7 @@ def test_the_script_computes_what_it_would_have(tmp_path):
     assert compared.stdout == plain.stdout and plain.stdout.count("called") == len(BATCH)
     assert compared.stderr.count("printed") == len(BATCH)
     assert compared.stderr.count("Speed-up") == 1 and "a_bias" in compared.stderr
+    assert "comparison/" not in compared.stderr  # as a deprecation warning would name it
     assert "No findings in 1 run." in compared.stderr
 
 

@@ -6,12 +6,13 @@ from typing import Any, Iterator, List, Optional, Tuple
 import numpy as np
 
 from mpcompat.diagnostics.comparison.experiment import Trial
-from mpcompat.diagnostics.comparison.measure import is_finite
+from mpcompat.diagnostics.comparison.measure import is_finite, noise_level
 from mpcompat.diagnostics.comparison.probes import BadIds
 from mpcompat.diagnostics.comparison.replica import Replica, full_name
 from mpcompat.diagnostics.comparison.runner import Case
 from mpcompat.diagnostics.comparison.trace import Point, origin, upstream
 from mpcompat.diagnostics.findings import ERROR, NOTE, WARNING, Finding, counted, some
+from mpcompat.graph.training import is_gradient
 from mpcompat.graph.variables import HANDLE_FORWARDERS
 from mpcompat.graph.view import node_of
 from mpcompat.policy.target import Target
@@ -62,8 +63,8 @@ def nothing_lowered(target: Target) -> Finding:
         (),
         why,
         (
-            "Pass dtype='float16' or dtype='bfloat16' (--dtype), and fetches that need a product. A "
-            "CPU without 16-bit hardware then rounds in 16 bits, but slowly: use a small batch.",
+            "Pass dtype='float16' or dtype='bfloat16' (--dtype), and fetches that need a product. "
+            "A CPU without 16-bit hardware then rounds in 16 bits, but slowly: use a small batch.",
         ),
     )
 
@@ -162,9 +163,13 @@ def rounding_faults(
         )
 
     ends, names = _picked(replica, [error > tolerance for error in trial.errors])
-    point = origin(
-        replica.view, points, ends or replica.compared, lambda p: p.error > tolerance, False
-    )
+    noise = noise_level(exact[len(replica.fetches) :])
+    backward = replica.view.descendants(filter(is_gradient, replica.view.nodes))
+
+    def parts(point: Point) -> bool:
+        return point.error > tolerance and not (point.node in backward and point.typical < noise)
+
+    point = origin(replica.view, points, ends or replica.compared, parts, unbroken=False)
     start = ""
     if point:
         start = " The two first part at %s, where the error is %s." % (

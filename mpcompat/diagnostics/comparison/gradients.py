@@ -1,4 +1,4 @@
-"""Finds the gradient that each variable's update consumes."""
+"""Finds what a run's updates consume: gradients, or the terms of streaming metrics."""
 
 from typing import Callable, Container, Dict, Iterable, Optional
 
@@ -21,6 +21,18 @@ def consumed_gradients(
         if gradient:
             found[name] = gradient
     return found
+
+
+def added_terms(
+    view: GraphView, variables: Iterable[str], needed: Container[str]
+) -> Dict[str, str]:
+    """The tensor that the `needed` nodes add to each variable, as tf.metrics do."""
+    return {
+        name: node.inputs[1]
+        for name in variables
+        for node in writers(view, view.nodes[name])
+        if node.name in needed and node.op.startswith("AssignAdd")
+    }
 
 
 def _gradient(view: GraphView, update: Node, readable: Readable) -> Optional[str]:

@@ -34,12 +34,16 @@ def error(got: Any, want: Any, floor: float = 0.0) -> float:
 
 def gradient_errors(got: Sequence[Any], want: Sequence[Any]) -> List[float]:
     """A gradient that is zero but for noise, as a bias before a softmax has, counts as tiny."""
-    sizes = [_typical(value) for value in want]
-    largest = max(sizes, default=0.0)
+    noise = noise_level(want)
     return [
-        error(mixed, exact, largest if size < _NEGLIGIBLE * largest else 0.0)
-        for mixed, exact, size in zip(got, want, sizes)
+        error(mixed, exact, noise / _NEGLIGIBLE if _typical(exact) < noise else 0.0)
+        for mixed, exact in zip(got, want)
     ]
+
+
+def noise_level(gradients: Sequence[Any]) -> float:
+    """The typical element size below which a gradient is taken for zero."""
+    return _NEGLIGIBLE * max(map(_typical, gradients), default=0.0)
 
 
 def _typical(value: Any) -> float:
@@ -72,6 +76,11 @@ class Sketch(NamedTuple):
         padded *= _signs(padded.size.bit_length())[: padded.size]
         sums = padded.reshape(rows, SKETCH_SIZE).sum(0, dtype=np.float64)
         return cls(sums, np.shape(value), flat.size - int(np.count_nonzero(finite)))
+
+    @property
+    def typical(self) -> float:
+        """The root mean square of the elements."""
+        return float(np.linalg.norm(self.sums)) / math.sqrt(np.prod(self.shape) or 1)
 
     def error_from(self, want: "Sketch") -> float:
         if self.shape != want.shape or self.not_finite > want.not_finite:

@@ -70,7 +70,7 @@ class Probes:
         # A py_func lives as long as the graph that it was made in.
         with tf.Graph().as_default() as self._owner:
             self._tokens = [
-                tf.py_func(function, [], []).get_attr("token")
+                tf.numpy_function(function, [], []).get_attr("token")
                 for function in (self._record, self._check_ids)
             ]
 

@@ -6,11 +6,12 @@ from mpcompat.adapter import tf
 from mpcompat.adapter.graphs import function_shapes, split_tensor, static_shapes
 from mpcompat.adapter.sessions import Request
 from mpcompat.diagnostics.comparison import effects
-from mpcompat.diagnostics.comparison.gradients import consumed_gradients
+from mpcompat.diagnostics.comparison.gradients import added_terms, consumed_gradients
 from mpcompat.errors import UsageError
 from mpcompat.graph.editor import Editor, with_attrs
 from mpcompat.graph.functions import WHILES, Library
 from mpcompat.graph.pruning import subgraph
+from mpcompat.graph.training import is_gradient
 from mpcompat.graph.variables import REFERENCE_VARIABLES, VARIABLES, writers
 from mpcompat.graph.view import GraphView, Node, canonical, node_of, output, reach
 from mpcompat.passes.inline import inline_loops
@@ -38,6 +39,7 @@ class Replica:
 
     Attributes:
       fetches, gradients: the copy's tensor for each fetch, and for each variable's gradient.
+        What a run without gradients adds to a variable counts as a fetch.
       inputs: the placeholder for each of the user's tensors that is fed or drawn.
       drawn: the outputs of iterators, queues, tables and py_funcs, which the user's Session gives.
       reads: the user's tensor that reads each variable.
@@ -69,6 +71,7 @@ class Replica:
         trainable = set(map(variable_node, graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)))
         trained = [v.name for v in self.variables if v.name in trainable or not trainable]
         gradients = consumed_gradients(view, trained, needed, self._is_readable_float)
+        terms = {} if gradients else self._metric_terms(needed)
         self.reads = {variable.name: self._read_of(variable) for variable in self.variables}
 
         outside = self._outside(needed, fed)
@@ -106,6 +109,8 @@ class Replica:
             for tensor in fetches
             if self._tensor(tensor).dtype not in (tf.string, tf.resource, tf.variant)
         }
+        for name, tensor in terms.items():
+            self.fetches["what is added to " + name] = self.inputs.get(tensor, tensor)
         self.gradients = {name: self.inputs.get(t, t) for name, t in gradients.items()}
         self.loads = {variable.name: self._loader(variable) for variable in self.variables}
         self._editor.open = dict.fromkeys(
@@ -121,6 +126,18 @@ class Replica:
     @property
     def compared(self) -> List[str]:
         return list(self.fetches.values()) + list(self.gradients.values())
+
+    def _metric_terms(self, needed: Set[str]) -> Dict[str, str]:
+        """An evaluation step may fetch no result at all, and only add to its metrics."""
+        view = self.view
+        terms = added_terms(view, [variable.name for variable in self.variables], needed)
+        rounded = view.descendants(n for n in needed if multiplies(view.nodes[n], self.library))
+        rounded -= view.descendants(filter(is_gradient, needed))
+        return {
+            name: tensor
+            for name, tensor in terms.items()
+            if node_of(tensor) in rounded and self._is_readable_float(tensor)
+        }
 
     def _tensor(self, tensor: str) -> Any:
         return self._graph.get_tensor_by_name(full_name(tensor))

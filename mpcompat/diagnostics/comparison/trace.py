@@ -15,6 +15,7 @@ class Point(NamedTuple):
     visit: int  # counts from 0; more than one only in a loop
     visits: int
     error: float
+    typical: float  # the size of an element in float32
     finite_in_float32: bool
     made_not_finite: bool  # by rounding
 
@@ -32,6 +33,7 @@ def points_of(exact: Recording, mixed: Recording) -> List[Point]:
             visit,
             len(samples),
             got.sketch.error_from(want.sketch),
+            want.sketch.typical,
             not want.sketch.not_finite,
             got.sketch.not_finite > want.sketch.not_finite,
         )
