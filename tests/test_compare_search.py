@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 
 import pytest
 import tensorflow.compat.v1 as tf
@@ -74,6 +75,17 @@ def test_runs_are_logarithmic_for_each_culprit(count):
     found = set(search(names, passes))
     assert found == culprits if count <= MAX_CULPRITS else found > culprits
     assert len(trials) <= 1 + min(count, MAX_CULPRITS) * (12 + 1)
+
+
+def test_a_search_out_of_time_gives_the_smallest_set_that_has_passed():
+    names, trials, deadline = list("abcdefgh"), [], time.monotonic() + 1
+
+    def passes(kept):
+        trials.append(kept)
+        time.sleep(1.1 if len(trials) == 2 else 0)
+        return "b" in kept
+
+    assert search(names, passes, deadline) == names[:4] and len(trials) == 2
 
 
 def test_a_tolerance_that_nothing_meets():

@@ -21,6 +21,8 @@ from mpcompat.runtime.block import watch_runs
 
 # Training, evaluation, and each with summaries.
 MAX_COMPARISONS = 4
+# The script waits for the search, and each of its runs rewrites the whole graph anew.
+SEARCH_SECONDS = 45
 
 _CALLS = {
     "While",
@@ -115,6 +117,7 @@ class _Comparer:
                 options.keep_float32,
                 TOLERANCES[target.dtype],
                 timed=True,
+                search_seconds=SEARCH_SECONDS,
             )
         except (UsageError, tf.errors.OpError) as error:  # such as a copy that does not fit
             _say("skipped a run. %s" % error)

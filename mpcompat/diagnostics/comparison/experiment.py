@@ -75,7 +75,9 @@ class Experiment:
         self.trials.append(Trial(list(keep), errors, list(map(measure.is_finite, got)), decisions))
         return self.trials[-1]
 
-    def cure(self, first: Trial, points: Sequence[Point], tolerance: float) -> Optional[Trial]:
+    def cure(
+        self, first: Trial, points: Sequence[Point], tolerance: float, deadline: float
+    ) -> Optional[Trial]:
         """A trial that meets the tolerance with few more products in float32, if any does."""
         order: Dict[str, int] = {}
         for point in points:
@@ -84,6 +86,7 @@ class Experiment:
         found = search(
             patterns_for(products, self.case.replica.opened),
             lambda more: self.trial(first.keep + more).worst <= tolerance,
+            deadline,
         )
         if found is None:
             return None

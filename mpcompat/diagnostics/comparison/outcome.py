@@ -1,6 +1,8 @@
 """Carries a comparison out, and builds its report."""
 
+import math
 import shlex
+import time
 from typing import Any, Dict, List, Optional, Sequence
 
 from mpcompat.diagnostics.comparison import faults
@@ -45,6 +47,7 @@ def carry_out(
     keep: Sequence[str],
     tolerance: Optional[float],
     timed: bool,
+    search_seconds: float = math.inf,
 ) -> Comparison:
     """Searches only if there is a `tolerance`."""
     limit = tolerance or TOLERANCES[target.dtype]
@@ -54,7 +57,8 @@ def carry_out(
     if experiment.exact is None:
         report.notes.append("The float32 run stopped at these ids, so nothing else was compared.")
     else:
-        findings += _measure(report, experiment, limit, tolerance is not None, timed)
+        seconds = None if tolerance is None else search_seconds
+        findings += _measure(report, experiment, limit, seconds, timed)
     if any(finding.nodes for finding in findings):
         source = Model(graph).source
         findings = [f._replace(source=source(f.nodes[0])) if f.nodes else f for f in findings]
@@ -69,7 +73,11 @@ def carry_out(
 
 
 def _measure(
-    report: Comparison, experiment: Experiment, tolerance: float, searches: bool, timed: bool
+    report: Comparison,
+    experiment: Experiment,
+    tolerance: float,
+    search_seconds: Optional[float],
+    timed: bool,
 ) -> List[Finding]:
     case, target, exact = experiment.case, experiment.target, experiment.exact or []
     replica, points = case.replica, experiment.points(report.keep_float32)
@@ -79,10 +87,16 @@ def _measure(
         return findings + [faults.nothing_lowered(target)]
 
     trials, cure = [first], "Pass a tolerance to compare, to find the products to keep in float32."
-    if searches and first.worst > tolerance:
-        cured = experiment.cure(first, points, tolerance)
+    if search_seconds is not None and first.worst > tolerance:
+        deadline = time.monotonic() + search_seconds
+        cured = experiment.cure(first, points, tolerance, deadline)
         trials += [cured] if cured else []
         report.keep_float32, cure = trials[-1].keep, _cure_text(first, cured)
+        if cured and time.monotonic() > deadline:
+            cure += (
+                " The search had %g seconds, so fewer patterns may do: mpcompat.compare has no "
+                "such limit." % search_seconds
+            )
         report.data["search"] = {
             "runs": len(experiment.trials) - 1,
             "met": bool(cured),

@@ -1,7 +1,9 @@
 """Finds a small set of products to keep in float32, by bisection."""
 
 import glob
+import math
 import re
+import time
 from typing import Callable, List, Optional, Sequence
 
 from tqdm import tqdm
@@ -29,10 +31,13 @@ def patterns_for(products: Sequence[str], opened: Sequence[str] = ()) -> List[st
     ]
 
 
-def search(patterns: Sequence[str], passes: Callable[[List[str]], bool]) -> Optional[List[str]]:
+def search(
+    patterns: Sequence[str], passes: Callable[[List[str]], bool], deadline: float = math.inf
+) -> Optional[List[str]]:
     """A subset that passes, given that the empty one does not. None if even all of them fail.
 
-    Each member costs one bisection and one more run.
+    Each member costs one bisection and one more run. Once time.monotonic() is past `deadline`, the
+    smallest subset that has passed so far is the answer.
     """
     kept: List[str] = []
     suspects = list(patterns)
@@ -50,6 +55,8 @@ def search(patterns: Sequence[str], passes: Callable[[List[str]], bool]) -> Opti
             progress.total = progress.n + (len(suspects) - 1).bit_length() + 1
             failing, passing = 0, len(suspects)
             while passing - failing > 1:
+                if time.monotonic() > deadline:
+                    return suspects[:passing] + kept
                 middle = (failing + passing) // 2
                 if attempt(kept + suspects[:middle]):
                     passing = middle
