@@ -17,7 +17,8 @@ TRAINING = """
     x = tf.data.make_one_shot_iterator(data).get_next()
     loss = tf.reduce_mean(dense(tf.nn.dropout(dense(x, "a"), rate=0.5, seed=1), "b") ** 2)
     loss = tf.Print(loss, [loss], "printed")
-    with tf.control_dependencies([tf.py_func(lambda value: print("called"), [loss], [])]):
+    called = tf.numpy_function(lambda value: print("called"), [loss], [])
+    with tf.control_dependencies([called]):
         train = tf.train.AdamOptimizer(0.1).minimize(loss, tf.train.get_or_create_global_step())
     with tf.train.MonitoredTrainingSession() as sess:
         while not sess.should_stop():
