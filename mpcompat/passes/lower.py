@@ -85,9 +85,9 @@ def _convert(
         tensor = context.invariants.outside(tensor)
     elif context.invariants.may_change_before(tensor, node):
         # A reference variable's value is whatever its buffer holds when the product starts.
-        after = [
-            source for source in node.sources() if source != context.view.producer(tensor).name
-        ]
+        other = product.second if operand is product.first else product.first
+        arrived = editor.add_shared(node, "Identity", node.inputs[other.position], T="float32")
+        after = [arrived, *node.controls]
 
     scale = None
     if dtype == "float16":

@@ -22,8 +22,10 @@ GRAPHS = int(os.environ.get("MPCOMPAT_GRAPHS", 60))
 # up to 12 partial sums in float16. TensorFlow's CPU kernels truncate to bfloat16.
 EPSILON = {"float16": 16 * 2.0**-11, "bfloat16": 4 * 2.0**-7}
 FLOAT32_NOISE = 1e-5
-# Stock 1.x never leaves a few of these loops, in float32 too.
-PATIENCE = tf.ConfigProto(operation_timeout_in_ms=20000)
+# The reference runs without Grappler, which makes a few of these loops endless: it folds a
+# Transpose into a MatMul of invariants, and drops the edge that ties it to the loop's body.
+AS_WRITTEN = tf.ConfigProto()
+AS_WRITTEN.graph_options.rewrite_options.disable_meta_optimizer = True
 
 
 class Unsupported(Exception):
@@ -94,8 +96,8 @@ def check_case(case, dtypes, tally):
         if case.version == 2:  # a gradient changes a v2 loop, which no open Session would see
             for plan in plans:
                 grow(*plan)
-        plain = tf.Session(config=PATIENCE)
-        mixed = {dtype: mpcompat.Session(config=PATIENCE, dtype=dtype) for dtype in dtypes}
+        plain = tf.Session(config=AS_WRITTEN)
+        mixed = {dtype: mpcompat.Session(dtype=dtype) for dtype in dtypes}
         for plan in plans:
             grow(*plan)
             run, _, fed, fetched = plan
