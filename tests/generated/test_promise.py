@@ -22,8 +22,7 @@ GRAPHS = int(os.environ.get("MPCOMPAT_GRAPHS", 60))
 # up to 12 partial sums in float16. TensorFlow's CPU kernels truncate to bfloat16.
 EPSILON = {"float16": 16 * 2.0**-11, "bfloat16": 4 * 2.0**-7}
 FLOAT32_NOISE = 1e-5
-# The reference runs without Grappler, which makes a few of these loops endless: it folds a
-# Transpose into a MatMul of invariants, and drops the edge that ties it to the loop's body.
+# The reference is the graph as written, with no pass of Grappler's.
 AS_WRITTEN = tf.ConfigProto()
 AS_WRITTEN.graph_options.rewrite_options.disable_meta_optimizer = True
 
@@ -62,6 +61,14 @@ def bounds(case, run, count, fed, fetched):
             sizes += [size[np.isfinite(size)] for size in gradients.values()]
     sizes = np.concatenate([size.ravel() for size in sizes])
     return results if ((sizes == 0) | ((sizes > 1e-30) & (sizes < 1e33))).all() else None
+
+
+def in_float32(sess, reset, fetches, feed):
+    try:
+        sess.run(reset)
+        return sess.run(fetches, feed)
+    except tf.errors.OpError as error:
+        raise Unsupported from error
 
 
 def check_case(case, dtypes, tally):
@@ -106,15 +113,16 @@ def check_case(case, dtypes, tally):
             feed = {values[0]: x, machine.trips: run.trips}
             feed.update({values[fed]: normal(ROWS, WIDTH)} if fed else {})
             reset = [variable.initializer for variable in tf.global_variables()]
-            try:
-                plain.run(reset)
-                want = plain.run(fetches, feed)
-            except tf.errors.OpError as error:
-                raise Unsupported from error
+            want = in_float32(plain, reset, fetches, feed)
             limits = bounds(case, *plan)
             for dtype, sess in mixed.items():
                 sess.run(reset)
-                got, products = traced(sess, fetches, feed)
+                try:
+                    got, products = traced(sess, fetches, feed)
+                except tf.errors.OpError:
+                    # Grappler breaks some graphs in float32 too, such as cond(p, a + a, a).
+                    in_float32(tf.Session(), reset, fetches, feed)
+                    raise
                 tally["16-bit products"] += products.count(dtype)
                 for mine, theirs, (size, depth) in zip(got, want, limits or ()):
                     allowed = ((1 + EPSILON[dtype]) ** min(depth, 999) - 1 + FLOAT32_NOISE) * size
