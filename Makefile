@@ -32,7 +32,7 @@ benchmarks: $(VENV)/notebooks
 
 $(VENV)/installed: setup.py requirements/$(TF).txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "pip>=21.3.1"
+	$(BIN)/pip install --quiet "pip==21.3.1; python_version < '3.7'"
 	$(BIN)/pip install --quiet -r requirements/$(TF).txt -e .
 	touch $@
 
