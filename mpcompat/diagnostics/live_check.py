@@ -16,6 +16,7 @@ from mpcompat.diagnostics.model import Model
 from mpcompat.diagnostics.report import Report
 from mpcompat.diagnostics.runs import Run, describe
 from mpcompat.errors import UsageError
+from mpcompat.graph.functions import CALLERS
 from mpcompat.graph.view import canonical, node_of, reach
 from mpcompat.policy.products import ALL_PRODUCTS
 from mpcompat.runtime.block import watch_runs
@@ -24,15 +25,7 @@ from mpcompat.runtime.block import watch_runs
 MAX_RUNS = 16
 
 _CHECKPOINT_OPS = {"SaveV2", "RestoreV2"}
-_MODEL_OPS = ALL_PRODUCTS | {
-    "TensorArrayV3",
-    "While",
-    "StatelessWhile",
-    "If",
-    "StatelessIf",
-    "PartitionedCall",
-    "StatefulPartitionedCall",
-}
+_MODEL_OPS = ALL_PRODUCTS | {"TensorArrayV3", *CALLERS}
 
 
 class _History:

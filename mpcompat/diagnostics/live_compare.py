@@ -15,6 +15,7 @@ from mpcompat.diagnostics.comparison.replica import Replica, full_name
 from mpcompat.diagnostics.findings import counted, some, tally
 from mpcompat.diagnostics.live_check import ops_behind
 from mpcompat.errors import UsageError
+from mpcompat.graph.functions import CALLERS
 from mpcompat.policy.options import Options, Patterns
 from mpcompat.policy.products import ALL_PRODUCTS
 from mpcompat.runtime.block import watch_runs
@@ -23,15 +24,6 @@ from mpcompat.runtime.block import watch_runs
 MAX_COMPARISONS = 4
 # The script waits for the search, and each of its runs rewrites the whole graph anew.
 SEARCH_SECONDS = 45
-
-_CALLS = {
-    "While",
-    "StatelessWhile",
-    "If",
-    "StatelessIf",
-    "PartitionedCall",
-    "StatefulPartitionedCall",
-}
 
 
 class _Comparer:
@@ -74,7 +66,7 @@ class _Comparer:
                 return None
             seen.add(request)
             ops = ops_behind(session.graph, request.fetches + request.targets, set(request.feeds))
-            if not ops & (ALL_PRODUCTS | _CALLS):
+            if not ops & (ALL_PRODUCTS | set(CALLERS)):
                 return None
             try:
                 replica = Replica(session.graph, request)

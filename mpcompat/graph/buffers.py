@@ -6,24 +6,10 @@ from mpcompat.adapter.graphs import split_tensor
 from mpcompat.graph.containers import POPS
 from mpcompat.graph.frames import NEXT_ITERATIONS
 from mpcompat.graph.sizes import Sizes, size_in_bytes
-from mpcompat.graph.variables import HANDLE_FORWARDERS, REFERENCE_FORWARDERS, takes_reference
+from mpcompat.graph.variables import ALIASES, takes_reference
 
 # Ops that return their first input's memory; the second set, only when they change no size.
-VIEWS = (
-    HANDLE_FORWARDERS
-    | REFERENCE_FORWARDERS
-    | {
-        "Reshape",
-        "Squeeze",
-        "ExpandDims",
-        "PlaceholderWithDefault",
-        "EnsureShape",
-        "CheckNumerics",
-        "PreventGradient",
-        "ReadVariableOp",
-        "StackPushV2",
-    }
-)
+VIEWS = ALIASES | {"ReadVariableOp", "StackPushV2"}
 _VIEWS_IF_WHOLE = {"Sum", "Mean", "Tile", "Slice", "StridedSlice", "BroadcastTo"}
 
 

@@ -9,7 +9,7 @@ from mpcompat.graph.view import GraphView, Node, canonical, output, reach
 WHILES = ("While", "StatelessWhile")
 IFS = ("If", "StatelessIf")
 # Ops whose functions run as part of the model, unlike those of an input pipeline.
-_CALLERS = WHILES + IFS + ("Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
+CALLERS = WHILES + IFS + ("Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
 ARGUMENT, RESULT = "_Arg", "_Retval"
 
 
@@ -56,7 +56,7 @@ class Library:
         """The model functions that a node calls itself."""
         if node.op in self.functions:
             return [node.op]
-        return [ref.name for ref in function_references(node.attr)] if node.op in _CALLERS else []
+        return [ref.name for ref in function_references(node.attr)] if node.op in CALLERS else []
 
     def nodes_within(self, node: Node) -> Iterator[Node]:
         """The nodes of all model functions that a node calls, at any depth."""

@@ -26,22 +26,11 @@ HANDLE_FORWARDERS = {
     "NextIteration",
     "StopGradient",
 }
-# Kernels that may return their input's buffer.
-_ALIASES = (
-    HANDLE_FORWARDERS
-    | REFERENCE_FORWARDERS
-    | {
-        "Reshape",
-        "Squeeze",
-        "ExpandDims",
-        "PlaceholderWithDefault",
-        "EnsureShape",
-        "CheckNumerics",
-        "Slice",
-        "StridedSlice",
-        "Transpose",
-    }
-)
+_SAME_ELEMENTS = {"Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
+_PASSED_ON = {"PlaceholderWithDefault", "CheckNumerics", "PreventGradient"}
+# Kernels that always return their input's buffer, and those that may.
+ALIASES = HANDLE_FORWARDERS | REFERENCE_FORWARDERS | _SAME_ELEMENTS | _PASSED_ON
+_MAY_ALIAS = ALIASES | {"Slice", "StridedSlice", "Transpose"}
 
 
 def takes_reference(node: Node, tensor: str) -> bool:
@@ -120,7 +109,7 @@ def variable_behind(view: GraphView, tensor: str) -> Optional[str]:
         node = view.producer(tensor)
         if node.op in VARIABLES:
             return node.name
-        if not node.inputs or not (node.op in _ALIASES or takes_reference(node, node.inputs[0])):
+        if not node.inputs or not (node.op in _MAY_ALIAS or takes_reference(node, node.inputs[0])):
             break
         tensor = node.inputs[0]
     return None
