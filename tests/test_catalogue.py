@@ -39,8 +39,8 @@ def assert_same(got, want, dtype):
 
 @pytest.mark.parametrize("name, version, resource", FORMS)
 def test_training_follows_float32(name, version, resource):
-    if tf.__version__.startswith("1.14") and (name, version, resource) == ("cond_in_loop", 1, True):
-        pytest.skip("TensorFlow 1.14 cannot build this gradient")
+    if TF1 and (name, version, resource) == ("cond_in_loop", 1, True):
+        pytest.skip("TensorFlow 1.x cannot build this gradient")
     with control_flow(version):
         built = Built(MODELS[name], resource)
     want, _ = history(tf.Session(), built)

@@ -47,8 +47,8 @@ def test_lstm_does_weight_sized_work_once(version, resource, dtype):
 
 @pytest.mark.parametrize("version, resource", [(1, False), (2, True)])
 def test_weight_gradient_under_a_cond_leaves_the_loop(version, resource, dtype):
-    if version == 2 and tf.__version__.startswith("1.14"):
-        pytest.skip("1.14 loses the gradient's static shape in a v2 cond")
+    if version == 2 and TF1:
+        pytest.skip("1.x loses the gradient's static shape in a v2 cond")
     with control_flow(version):
         built = Built(MODELS["cond_in_loop"], resource)
     counts = calls(built.train, built.feed, dtype)
