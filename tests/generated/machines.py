@@ -19,7 +19,7 @@ FLOOR = 2.0**-13
 
 class Graph:
     add, subtract, multiply = map(staticmethod, (tf.add, tf.subtract, tf.multiply))
-    matmul, concat = staticmethod(tf.matmul), staticmethod(tf.concat)
+    matmul, concat, transpose = map(staticmethod, (tf.matmul, tf.concat, tf.transpose))
     tanh, relu = staticmethod(tf.tanh), staticmethod(tf.nn.relu)
 
     def __init__(self, weights, resource):
@@ -34,11 +34,6 @@ class Graph:
 
     def tall_weight(self):
         return self.variables[-1]
-
-    def transpose(self, a):
-        # Without this edge, Grappler folds it into a MatMul of invariants and the loop never ends.
-        with tf.control_dependencies(self.counters[-1:]):
-            return tf.transpose(a)
 
     def bias(self, a):
         return tf.nn.bias_add(a, self.start[0])

@@ -82,7 +82,10 @@ def execute(machine, instruction, values):
 
     if name == "product":
         w = machine.weight(index)
-        return machine.matmul(a, machine.transpose(w) if choice > 8 else w, False, flag)
+        # Not with an older value: Grappler folds a Transpose into a MatMul of two invariants,
+        # in float32 too, and the loop never ends.
+        transposed = choice > 8 and first == 0
+        return machine.matmul(a, machine.transpose(w) if transposed else w, False, flag)
     if name == "joined":
         return machine.matmul(machine.concat([a, b], 1), machine.tall_weight(), False, False)
     if name == "gram":
@@ -92,7 +95,8 @@ def execute(machine, instruction, values):
     if name == "conv":
         return machine.conv(a, machine.weight(index))
     if name in ("add", "subtract", "multiply"):
-        return getattr(machine, name)(a, b)
+        # Grappler rewrites `a + a` wrongly in float32 too: it ignores a feed of the sum.
+        return getattr(machine, name)(a, machine.tanh(a) if a is b else b)
     if name in ("tanh", "mask", "reduce"):
         return getattr(machine, name)(a)
     if name == "cond":
