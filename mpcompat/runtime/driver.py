@@ -16,6 +16,8 @@ from mpcompat.runtime.keep_patterns import PatternCheck
 from mpcompat.runtime.shadow import Shadow
 from mpcompat.runtime.wrapper_checkpoints import renamed_keys
 
+_BFLOAT16 = tf.bfloat16.as_numpy_dtype
+
 Watcher = Callable[[Any, Request, Sequence[Any]], None]
 # Called before every run of every driven Session.
 watchers: List[Watcher] = []
@@ -29,8 +31,7 @@ class Plan(NamedTuple):
     twinned: Tuple[int, ...] = ()  # the positions of the feeds that have twins
 
     def values(self, given: Sequence[Any]) -> List[Any]:
-        half = tf.bfloat16.as_numpy_dtype
-        return list(given) + [given[position].astype(half) for position in self.twinned]
+        return list(given) + [given[position].astype(_BFLOAT16) for position in self.twinned]
 
 
 class _ThreadState(threading.local):
