@@ -88,6 +88,13 @@ def embedding(x):
     return dense(tf.nn.embedding_lookup(weight("table", 12, WIDTH), ids), "a")
 
 
+@model
+def unrolled_gru(x):
+    with seeded():
+        cell = tf.nn.rnn_cell.GRUCell(WIDTH)
+        return tf.stack(tf.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=tf.float32)[0])
+
+
 @loop_model
 def branches(x):
     a, b = weight("a", WIDTH, WIDTH), weight("b", WIDTH, WIDTH)
@@ -123,6 +130,23 @@ def attention_decoder(x):
 
     start = [0, x[:, 0], tf.TensorArray(tf.float32, 3)]
     return tf.while_loop(lambda i, *_: i < 3, step, start)[2].stack()
+
+
+@loop_model
+def attention_over_memories(x):
+    """One memory for each example and one that they share, read with an indexed input."""
+    w, shared = weight("w", 3 * WIDTH, WIDTH), weight("shared", 1, 6, WIDTH)
+    own = x * weight("gain", WIDTH)
+
+    def read(memory, h):
+        scores = tf.matmul(h[:, None], memory, transpose_b=True)
+        return tf.matmul(tf.nn.softmax(scores), memory)[:, 0]
+
+    def step(i, h):
+        joined = tf.concat([tf.concat([read(own, h), own[:, -1 - i]], 1), read(shared, h)], 1)
+        return i + 1, tf.reshape(tf.tanh(tf.matmul(joined, w)), [-1, WIDTH])
+
+    return tf.while_loop(lambda i, h: i < 4, step, [0, x[:, 0]], swap_memory=True)[1]
 
 
 @loop_model

@@ -187,6 +187,12 @@ class Editor:
             if user.name in self.open and user.name != node_of(new):
                 self.put(user._replace(inputs=tuple(new if t == old else t for t in user.inputs)))
 
+    def wait_for_inputs(self, node: Node, instead_of: Sequence[str] = ()) -> None:
+        """Spares running `node`: what waited for it or those others waits for its inputs."""
+        ready = [self.anchor(node, tensor) for tensor in node.inputs]
+        for name in (node.name, *instead_of):
+            self.redirect_controls(name, ready + list(node.controls))
+
     def redirect_controls(self, old: str, new: Sequence[str]) -> None:
         """Makes the open nodes that wait for `old` wait for `new` instead."""
         for user in self.view.users(old):

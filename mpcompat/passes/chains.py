@@ -1,7 +1,7 @@
 """Values stay in bfloat16 on their way from one product to the next.
 
 This wires consumers past float32 names. A run that feeds such a name must also feed its 16-bit
-twin, which `Context.widened` gives.
+twin, which `Context.twins` gives.
 """
 
 from typing import Dict, Iterator, List, Set, Tuple
@@ -20,6 +20,7 @@ _EXACT: Dict[str, slice] = {
             "Squeeze",
             "ExpandDims",
             "Slice",
+            "StridedSlice",
             "Pad",
             "Relu",
             "Relu6",

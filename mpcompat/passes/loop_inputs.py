@@ -4,7 +4,7 @@ In `concat([xs[t], h]) · W`, the rows of `W` that meet `xs[t]` multiply all of 
 """
 
 import itertools
-from typing import Any, List, NamedTuple, Optional
+from typing import Any, List, NamedTuple, Optional, Tuple
 
 from mpcompat.graph.containers import handle_users
 from mpcompat.graph.view import GraphView, Node
@@ -12,13 +12,14 @@ from mpcompat.passes.context import Context
 
 _UNCHANGED = ("Identity", "Switch")
 _ENTERED = ("Identity", "Enter")
+_INDEXING = ("StridedSlice", "GatherV2")
+_MASKS = ("begin", "end", "shrink_axis", "ellipsis", "new_axis")
 
 
 class _Item(NamedTuple):
-    """`sequence[position]`, where the sequence comes from outside the loop."""
+    """A matrix of a sequence that comes from outside the loop."""
 
     sequence: str
-    position: str
     read: str
 
 
@@ -31,13 +32,13 @@ def hoist_input_products(context: Context) -> None:
 
 def _hoist(context: Context, node: Node) -> None:
     view, editor = context.view, context.editor
-    parts = _columns(view, node.inputs[0])
+    parts, concats = _columns(view, node.inputs[0])
     items = [_item(context, part) for part in parts]
     widths = [(view.shape(part) or (0,))[-1] or 0 for part in parts]
     weights = view.shape(node.inputs[1])
-    if not any(items) or not all(widths) or not context.worth_moving(node, weights):
+    if not any(items) or not all(widths) or not weights or not all(weights):
         return
-    if not weights or not context.invariants.holds(node.inputs[1], node):
+    if not (context.worth_moving(node, weights) and context.invariants.holds(node.inputs[1], node)):
         return
     transposed = node.get("transpose_b").b
     outputs, frame = weights[not transposed], editor.frames.of(node.name)
@@ -81,14 +82,18 @@ def _hoist(context: Context, node: Node) -> None:
         )
         shape = add("ConcatV2", leading, integers((outputs,)), integers(0), T="int32", N=2)
         results = add("Reshape", times_rows(flat, first, width, False), shape)
-        inside = editor.bring(node, results, "float32", frame)
+        inside, read = editor.bring(node, results, "float32", frame), view.nodes[item.read]
+        if read.op in _INDEXING:
+            return editor.add_like(
+                read._replace(controls=(read.name,)), (inside,) + read.inputs[1:]
+            )
         return editor.add(
             node,
             "GatherV2",
             inside,
-            item.position,
+            read.inputs[1],
             integers(0, True),
-            after=[item.read],
+            after=[read.name],
             Tparams="float32",
             Tindices="int32",
             Taxis="int32",
@@ -115,7 +120,6 @@ def _hoist(context: Context, node: Node) -> None:
         first += sum(sizes)
 
     # Waiting for the old inputs keeps the node's branch, its order and the array's own checks.
-    concat = view.producer(node.inputs[0]) if len(parts) > 1 else node
     waits = [editor.anchor(node, tensor) for tensor in parts + [node.inputs[1]]]
     total = add("AddN", *addends, N=len(addends))
     context.partial_sums.add(total)
@@ -123,37 +127,63 @@ def _hoist(context: Context, node: Node) -> None:
         node,
         "Identity",
         total,
-        after=waits + list(node.controls + concat.controls),
+        after=waits + [name for waiting in [node, *concats] for name in waiting.controls],
         name=node.name,
         T="float32",
     )
 
 
-def _columns(view: GraphView, tensor: str) -> List[str]:
-    """The matrices that stand side by side in `tensor`."""
-    node = view.producer(tensor)
-    if node.op == "ConcatV2" and view.constant(node.inputs[-1]) in (1, -1):
-        return list(node.inputs[:-1])
-    return [tensor]
+def _columns(view: GraphView, tensor: str) -> Tuple[List[str], List[Node]]:
+    """The matrices that stand side by side in `tensor`, and the nodes that join them."""
+    parts, concats, todo = [], [], [tensor]
+    while todo:
+        part = todo.pop()
+        node = view.producer(part)
+        if node.op == "ConcatV2" and view.constant(node.inputs[-1]) in (1, -1):
+            concats.append(node)
+            todo += reversed(node.inputs[:-1])
+        else:
+            parts.append(part)
+    return parts, concats
 
 
 def _item(context: Context, tensor: str) -> Optional[_Item]:
     view = context.view
     read = view.producer(view.origin(tensor, _UNCHANGED))
+    if read.op in _INDEXING:
+        steady = _takes_whole_rows(view, read) and context.invariants.holds(read.inputs[0], read)
+        return _Item(context.invariants.outside(read.inputs[0]), read.name) if steady else None
+    sequence = _unstacked(view, read)
+    if not sequence or context.editor.frames.of(sequence):
+        return None
+    changes = context.invariants.may_change_before(sequence, read)
+    return None if changes else _Item(sequence, read.name)
+
+
+def _takes_whole_rows(view: GraphView, read: Node) -> bool:
+    """Whether `read` is an `xs[t]` or `xs[:, t]`."""
+    if len(view.shape(read.inputs[0]) or ()) != 3 or len(view.shape(read.name) or ()) != 2:
+        return False
+    if read.op == "GatherV2":
+        return view.constant(read.inputs[2]) in (0, 1) and not read.get("batch_dims").i
+    begin, end, shrunk, *others = (read.get(kind + "_mask").i for kind in _MASKS)
+    strides = view.constant(read.inputs[3])
+    if shrunk not in (1, 2) or any(others) or strides is None:
+        return False
+    return len(strides) < 3 or bool(begin & end & 0b100 and strides[2] == 1)
+
+
+def _unstacked(view: GraphView, read: Node) -> Optional[str]:
+    """The tensor whose items fill the array that `read` reads."""
     if read.op not in ("TensorArrayReadV3", "TensorListGetItem"):
         return None
     # A loop variable's Merge ends this walk, so the array is the same on every iteration.
     state = read.inputs[2 if read.op == "TensorArrayReadV3" else 0]
     source = view.producer(view.origin(state, _ENTERED + ("Switch",)))
     if source.op == "TensorListFromTensor":
-        sequence = source.inputs[0]
-    elif source.op == "TensorArrayScatterV3" and _fills_in_order(view, source, read):
-        sequence = source.inputs[2]
-    else:
-        return None
-    if context.editor.frames.of(sequence) or context.invariants.may_change_before(sequence, read):
-        return None
-    return _Item(sequence, read.inputs[1], read.name)
+        return source.inputs[0]
+    unstacks = source.op == "TensorArrayScatterV3" and _fills_in_order(view, source, read)
+    return source.inputs[2] if unstacks else None
 
 
 def _fills_in_order(view: GraphView, scatter: Node, read: Node) -> bool:

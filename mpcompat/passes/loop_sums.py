@@ -1,4 +1,7 @@
-"""A loop's weight gradient, `sum += aᵀ·g`, becomes one product of the collected `a` and `g`."""
+"""A loop's `sum += aᵀ·g` becomes one product of the collected `a` and `g`.
+
+The sum is the gradient of a weight, or of an attention's memory: a matrix for each example.
+"""
 
 from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -6,42 +9,40 @@ from mpcompat.adapter import tf
 from mpcompat.adapter.graphs import Shape
 from mpcompat.graph.containers import popped_from
 from mpcompat.graph.frames import LoopVariable, loop_variable
+from mpcompat.graph.sums import Term, addends, is_zeros, only_summed
 from mpcompat.graph.view import GraphView, Node
 from mpcompat.passes.context import Context
+from mpcompat.passes.outer_products import outer_product, rows_of_step, sum_of_outer_products
 
-_SUMS = ("Add", "AddV2", "AddN", "Identity")
+_PASSED = ("Identity", "Switch", "OptionalGetValue")
 
 
-class _Term(NamedTuple):
-    """One addend of a loop's sum."""
-
-    tensor: str
-    # The nodes that the sum waits for on the way from this addend, each in its own branch.
-    # Innermost first; every entry but the last ends in a cond whose other branch adds `zeros`.
-    waits: Tuple[Tuple[str, ...], ...] = ((),)
-    zeros: Tuple[str, ...] = ()
+class _Deferred(NamedTuple):
+    term: Term
+    product: Node
+    shape: Tuple[Optional[int], ...]
 
 
 def defer_loop_sums(context: Context) -> None:
     for exit_node in context.editor.open_nodes(["Exit"]):
         variable = loop_variable(context.view, exit_node)
-        if variable and exit_node.dtype() == "float32" and _only_summed(context.view, variable):
+        if variable and exit_node.dtype() == "float32" and only_summed(context.view, variable):
             _defer(context, variable)
 
 
 def _defer(context: Context, variable: LoopVariable) -> None:
     view, editor = context.view, context.editor
     initial, loop_cond, beside = variable.enter.inputs[0], variable.switch.inputs[1], variable.exit
-    terms = _addends(view, variable.next_iteration)
+    terms = addends(view, variable.next_iteration)
     own = [term for term in terms if term.tensor == variable.in_body]
-    shapes = {term: _deferrable(context, term, view.shape(initial)) for term in terms}
-    products = [term for term in terms if shapes[term]]
-    rest = [term for term in terms if not shapes[term] and term not in own]
+    found = {term: _deferrable(context, term, view.shape(initial)) for term in terms}
+    products = [deferred for deferred in map(found.get, terms) if deferred]
+    rest = [term for term in terms if not found[term] and term not in own]
     if len(own) != 1 or not products or any(term.zeros for term in own + rest):
         return
 
     # The old variable stays, unused: nodes that are added later may still refer to it.
-    from_zero = not rest and _is_zeros(view, initial)
+    from_zero = not rest and is_zeros(view, initial)
     # With nothing left to add up, a scalar goes round, only to keep what the sum waited for.
     carried = editor.constant(beside, 0.0, "float32", editor.frames.of(initial))
     waits = [name for term in own + rest for name in term.waits[0]]
@@ -58,22 +59,32 @@ def _defer(context: Context, variable: LoopVariable) -> None:
         lambda total: _sum(context, beside, [total] + [term.tensor for term in rest], waits),
     )
     totals = [] if from_zero else [remainder]
-    for term in products:
-        product = view.producer(term.tensor)
-        operands = [
-            _collect(context, term, tensor, width, start, loop_cond)
-            for tensor, width in zip(product.inputs, shapes[term] or ())
-        ]
-        totals.append(editor.add_like(product._replace(controls=()), operands))
-        view.shapes[totals[-1]] = shapes[term]
-        context.deferred.add(totals[-1])
-    for term in products:
-        # What waited for the product now waits for its operands, or it would still run.
-        product = view.producer(term.tensor)
-        ready = [editor.anchor(product, tensor) for tensor in product.inputs]
-        editor.redirect_controls(product.name, ready + list(product.controls))
+    totals += [_after_loop(context, deferred, initial, start, loop_cond) for deferred in products]
+    for term, product, _ in products:
+        editor.wait_for_inputs(view.nodes[product.name], instead_of=[term.tensor])
     total = _sum(context, beside, totals)
     editor.add(beside, "Identity", total, after=[remainder], name=beside.name, T="float32")
+
+
+def _after_loop(
+    context: Context, deferred: _Deferred, initial: str, start: List[str], loop_cond: str
+) -> str:
+    editor, product = context.editor, deferred.product
+    if product.op == "MatMul":
+        operands = [
+            _collect(context, deferred, tensor, (None, width), start, loop_cond)
+            for tensor, width in zip(product.inputs, deferred.shape)
+        ]
+        total = editor.add_like(product._replace(controls=()), operands)
+    else:
+        first, second = (
+            _collect(context, deferred, tensor, (None,), start, loop_cond)
+            for tensor in rows_of_step(editor, product)
+        )
+        total = sum_of_outer_products(editor, product, first, second, initial, deferred.shape)
+    context.view.shapes[total] = deferred.shape
+    context.deferred[total] = [product.name]
+    return total
 
 
 def _triggers(context: Context, zeros: str) -> List[str]:
@@ -84,85 +95,53 @@ def _triggers(context: Context, zeros: str) -> List[str]:
     return [context.editor.anchor(node, tensor) for tensor in node.inputs] + list(node.controls)
 
 
-def _sum(context: Context, beside: Node, addends: List[str], waits: Sequence[str] = ()) -> str:
-    total = context.editor.add(beside, "Identity", addends[0], after=waits, T="float32")
-    for addend in addends[1:]:
+def _sum(context: Context, beside: Node, tensors: List[str], waits: Sequence[str] = ()) -> str:
+    total = context.editor.add(beside, "Identity", tensors[0], after=waits, T="float32")
+    for addend in tensors[1:]:
         total = context.editor.add(beside, "Add", total, addend, T="float32")
     return total
 
 
-def _only_summed(view: GraphView, variable: LoopVariable) -> bool:
-    """Whether the running sum goes nowhere but into the next iteration's."""
-    tensor = variable.in_body
-    if len(view.users(variable.merge.name)) > 1:
-        return False
-    while True:
-        users = view.consumers(tensor)
-        if len(users) != 1 or users[0].op not in _SUMS:
-            return users == [variable.next_iteration]
-        tensor = users[0].name
-
-
-def _addends(view: GraphView, end: Node) -> List[_Term]:
-    terms, todo = [], [_Term(end.inputs[0], (end.controls,))]
-    while todo:
-        term = todo.pop()
-        node = view.producer(term.tensor)
-        waits = (term.waits[0] + node.controls,) + term.waits[1:]
-        zeros = [tensor for tensor in node.inputs if node.op == "Merge" and _is_zeros(view, tensor)]
-        if node.op in _SUMS:
-            todo += [_Term(tensor, waits, term.zeros) for tensor in node.inputs]
-        elif len(zeros) == 1 and len(node.inputs) == 2:
-            (taken,) = (tensor for tensor in node.inputs if tensor not in zeros)
-            todo.append(_Term(taken, ((),) + waits, (zeros[0],) + term.zeros))
-        else:
-            terms.append(term)
-    return terms
-
-
-def _is_zeros(view: GraphView, tensor: str) -> bool:
-    node = view.producer(view.origin(tensor, ("Identity", "Switch")))
-    if node.op == "ZerosLike":
-        return True
-    value = view.constant(node.inputs[1] if node.op == "Fill" else node.name)
-    return value is not None and not value.any()
-
-
-def _deferrable(context: Context, term: _Term, sum_shape: Shape) -> Shape:
-    """The shape of an addend that is worth deferring, else None."""
+def _deferrable(context: Context, term: Term, sum_shape: Shape) -> Optional[_Deferred]:
+    """The product behind an addend, if it is worth deferring."""
     view = context.view
-    node = view.producer(term.tensor)
-    if node.op != "MatMul" or not node.get("transpose_a").b or node.get("transpose_b").b:
+    outer = outer_product(view, term.tensor)
+    node = outer or view.producer(term.tensor)
+    over_rows = node.op == "MatMul" and node.get("transpose_a").b and not node.get("transpose_b").b
+    shape = _agreed_shape(view, term.tensor, sum_shape) if outer or over_rows else None
+    if not shape or len(shape) != (3 if outer else 2) or not shape[-1] or not (outer or shape[0]):
         return None
-    candidates = [s for s in (view.shape(term.tensor), sum_shape) if s is not None]
-    if any(len(shape) != 2 for shape in candidates):
-        return None
-    sizes = [{shape[axis] for shape in candidates} - {None} for axis in (0, 1)]
-    if any(len(known) != 1 for known in sizes):
-        return None
-    shape = tuple(known.pop() for known in sizes)
     if node.name not in context.editor.open or not context.worth_moving(node, shape):
         return None
     # Collecting takes memory for every iteration. A backward pass has paid that already,
-    # unless it swaps to the host; a streaming sum has not.
-    passed = ("Identity", "Switch", "OptionalGetValue")
-    stacks = [popped_from(view, view.origin(tensor, passed)) for tensor in node.inputs]
-    if not any(stack and not stack.push.get("swap_memory").b for stack in stacks):
+    # unless it swaps from a GPU to the host; a streaming sum has not.
+    stacks = [popped_from(view, view.origin(tensor, _PASSED)) for tensor in node.inputs]
+    may_swap = context.device_type(node) != "CPU"
+    saved = [s.push for s in stacks if s and not (may_swap and s.push.get("swap_memory").b)]
+    kept = [] if outer else [node.inputs[0]] + [push.inputs[1] for push in saved]
+    small = all(context.worth_keeping(operand, shape) for operand in kept)
+    return _Deferred(term, node, shape) if saved and small else None
+
+
+def _agreed_shape(view: GraphView, addend: str, sum_shape: Shape) -> Shape:
+    """All that is known of the shape that an addend and its sum share; None if they may not."""
+    shapes = [shape for shape in (view.shape(addend), sum_shape) if shape is not None]
+    sizes = [set(along) - {None} for along in zip(*shapes)]
+    if len(set(map(len, shapes))) != 1 or any(len(known) > 1 for known in sizes):
         return None
-    rows = (view.shape(node.inputs[0]) or (None,))[0]
-    return None if rows and rows > sum(filter(None, shape)) else shape
+    return tuple(next(iter(known), None) for known in sizes)
 
 
 def _collect(
     context: Context,
-    term: _Term,
+    deferred: _Deferred,
     tensor: str,
-    width: Optional[int],
+    shape: Tuple[Optional[int], ...],
     start: List[str],
     loop_cond: str,
 ) -> str:
-    """The rows of `tensor` from all iterations that computed the term, as one matrix."""
-    editor, product = context.editor, context.view.producer(term.tensor)
+    """The values of `tensor` from all iterations that computed the term, joined along axis 0."""
+    editor, (term, product, _) = context.editor, deferred
 
     def add(op: str, *inputs: str, **options: Any) -> str:
         return editor.add(product, op, *inputs, **options)
@@ -186,14 +165,14 @@ def _collect(
     frame = editor.frames.of(loop_cond)[:-1]
     empty = add(
         "EmptyTensorList",
-        editor.constant(product, (-1, width), "int32", frame),
+        editor.constant(product, (-1,) + shape[1:], "int32", frame),
         editor.constant(product, -1, "int32", frame),
         after=start,
         element_dtype="float32",
         shape_type="int32",
     )
     rows = editor.loop_variable(product, empty, "variant", loop_cond, (), step)
-    element_shape = tf.AttrValue(shape=tf.TensorShape([None, width]).as_proto())
-    matrix = add("TensorListConcat", rows, element_dtype="float32", element_shape=element_shape)
-    context.view.shapes[matrix] = (None, width)
-    return matrix
+    element_shape = tf.AttrValue(shape=tf.TensorShape(shape).as_proto())
+    joined = add("TensorListConcat", rows, element_dtype="float32", element_shape=element_shape)
+    context.view.shapes[joined] = shape
+    return joined

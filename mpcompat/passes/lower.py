@@ -2,7 +2,7 @@
 
 from typing import List, NamedTuple, Optional
 
-from mpcompat.graph.editor import with_attrs
+from mpcompat.graph.editor import with_attrs, without_suffixes
 from mpcompat.graph.view import Node
 from mpcompat.passes import scaling
 from mpcompat.passes.context import Context
@@ -25,6 +25,9 @@ def lower_products(context: Context) -> None:
     for name, decision in rulings:
         # A product that was moved out of its loop comes later, and speaks for the original.
         context.decisions[decision.node] = decision
+        for replaced in context.deferred.get(name, ()):
+            original = without_suffixes(context.scope + replaced)
+            context.decisions[original] = decision._replace(node=original)
         node = with_attrs(view.nodes[name], **{REASON_ATTR: decision.reason.encode()})
         if decision.dtype == "float32":
             editor.put(node)
@@ -34,10 +37,20 @@ def lower_products(context: Context) -> None:
 
 def _lower(context: Context, node: Node, product: Product) -> None:
     editor, dtype = context.editor, context.target.dtype
+    if node.name in context.deferred:
+        product = product._replace(example_axes=(-1,))
     if dtype == "float16" and product.example_axes:
         node = _with_examples_levelled(context, node, product)
+    # A CPU kernel would otherwise rearrange a transposed weight on every iteration.
+    upright = (
+        node.get("transpose_b").b
+        and context.device_type(node) == "CPU"
+        and context.invariants.holds(node.inputs[1], node)
+    )
     first = _convert(context, node, product, product.first, scaling.FIRST)
-    second = _convert(context, node, product, product.second, scaling.SECOND)
+    second = _convert(context, node, product, product.second, scaling.SECOND, upright)
+    if upright:
+        node = with_attrs(node, transpose_b=False)
     inputs = list(node.inputs)
     inputs[product.first.position], inputs[product.second.position] = first.tensor, second.tensor
     controls = tuple(dict.fromkeys(list(node.controls) + first.waits + second.waits))
@@ -74,7 +87,12 @@ def _with_examples_levelled(context: Context, node: Node, product: Product) -> N
 
 
 def _convert(
-    context: Context, node: Node, product: Product, operand: Operand, rule: scaling.Rule
+    context: Context,
+    node: Node,
+    product: Product,
+    operand: Operand,
+    rule: scaling.Rule,
+    transpose: bool = False,
 ) -> _Converted:
     editor, dtype = context.editor, context.target.dtype
     tensor, waits, after = node.inputs[operand.position], [], []
@@ -96,6 +114,9 @@ def _convert(
         tensor, after = scaler.apply(tensor, scale, rule), []
         scale = scaler.fit(scale, operand.to_result)
     tensor = editor.add_shared(node, "Cast", tensor, after=after, SrcT="float32", DstT=dtype)
+    if transpose:
+        axes = editor.constant(node, (1, 0), "int32")
+        tensor = editor.add_shared(node, "Transpose", tensor, axes, T=dtype)
 
     if hoisted:
         frame = editor.frames.of(node.name)

@@ -13,6 +13,7 @@ from mpcompat.passes.loop_inputs import hoist_input_products
 from mpcompat.passes.loop_sums import defer_loop_sums
 from mpcompat.passes.lower import lower_products
 from mpcompat.passes.saved_values import narrow_saved_values
+from mpcompat.passes.unrolled_sums import merge_unrolled_sums
 from mpcompat.policy.decision import is_candidate
 from mpcompat.policy.options import Options
 from mpcompat.policy.products import ALL_PRODUCTS
@@ -26,12 +27,13 @@ def _inline(context: Context) -> None:
 
 
 def passes_for(dtype: str, feeds_twins: bool) -> List[Pass]:
-    """`feeds_twins` says that whoever runs the graph will feed `Context.widened` too."""
-    passes: List[Pass] = [_inline, defer_loop_sums, hoist_input_products, lower_products]
+    """`feeds_twins` says that whoever runs the graph will feed `Context.twins` too."""
+    passes: List[Pass] = [_inline, defer_loop_sums, merge_unrolled_sums, hoist_input_products]
+    passes.append(lower_products)
     # A float16 value is scaled for one product, so no other can use it.
     if dtype == "bfloat16":
-        passes += [narrow_saved_values, narrow_chains] if feeds_twins else [narrow_saved_values]
-    return passes
+        passes += [narrow_saved_values, narrow_chains]
+    return [p for p in passes if feeds_twins or p not in (merge_unrolled_sums, narrow_chains)]
 
 
 class Rewriter:

@@ -10,13 +10,12 @@ from mpcompat.graph.editor import without_suffixes
 from mpcompat.graph.functions import Library
 from mpcompat.graph.view import GraphView, node_of
 from mpcompat.log import logger
+from mpcompat.passes.context import Twin
 from mpcompat.policy.decision import summarize
 from mpcompat.policy.memory import explain_memory
 from mpcompat.runtime.keep_patterns import PatternCheck
 from mpcompat.runtime.shadow import Shadow
 from mpcompat.runtime.wrapper_checkpoints import renamed_keys
-
-_BFLOAT16 = tf.bfloat16.as_numpy_dtype
 
 Watcher = Callable[[Any, Request, Sequence[Any]], None]
 # Called before every run of every driven Session.
@@ -28,10 +27,10 @@ class Plan(NamedTuple):
 
     request: Request  # with the twins' feeds at the end
     call: Call
-    twinned: Tuple[int, ...] = ()  # the positions of the feeds that have twins
+    twins: Sequence[Tuple[int, Twin]] = ()
 
     def values(self, given: Sequence[Any]) -> List[Any]:
-        return list(given) + [given[position].astype(_BFLOAT16) for position in self.twinned]
+        return list(given) + [convert(given[position]) for position, (_, convert) in self.twins]
 
 
 class _ThreadState(threading.local):
@@ -158,8 +157,11 @@ class Driver:
         self.shadow.provide(names, Native(session).extend)
         self._announce(self.shadow, names)
         twins = self.shadow.twins(request.feeds)
-        request = request._replace(feeds=request.feeds + tuple(twins.values()))
-        return Plan(request, self.shadow.handles(request), tuple(twins))
+        extra = [name for _, (name, _) in twins]
+        if extra:
+            self.shadow.provide(extra, Native(session).extend)
+        request = request._replace(feeds=request.feeds + tuple(name + ":0" for name in extra))
+        return Plan(request, self.shadow.handles(request), twins)
 
     def _announce(self, shadow: Shadow, names: List[str]) -> None:
         context = shadow.rewriter.context

@@ -1,11 +1,12 @@
 """The graph that a mixed-precision Session really executes."""
 
-from typing import Callable, Dict, Iterable, List, Set
+from typing import Callable, Dict, Iterable, List, Set, Tuple
 
 from mpcompat.adapter.native_graph import NativeGraph, scopes_of
 from mpcompat.adapter.sessions import Call, Request
 from mpcompat.graph.variables import VARIABLES, accessors
 from mpcompat.graph.view import Node, canonical, reach
+from mpcompat.passes.context import Twin
 from mpcompat.passes.pipeline import Rewriter
 from mpcompat.policy.products import ALL_PRODUCTS
 
@@ -29,12 +30,10 @@ class Shadow:
             self._import(self._batch_for(wanted))
         extend_session()
 
-    def twins(self, feeds: Iterable[str]) -> Dict[int, str]:
-        """The 16-bit tensors that must be fed along with `feeds`, by the feed's position."""
-        widened = self.rewriter.context.widened
-        return {
-            i: widened[canonical(t)] + ":0" for i, t in enumerate(feeds) if canonical(t) in widened
-        }
+    def twins(self, feeds: Iterable[str]) -> List[Tuple[int, Twin]]:
+        """What must be fed along with `feeds`, each with the position of its feed."""
+        context = self.rewriter.context
+        return [(i, twin) for i, t in enumerate(feeds) for twin in context.twins(canonical(t))]
 
     def multiplies(self, names: Iterable[str]) -> bool:
         """Whether running these nodes may run a product."""

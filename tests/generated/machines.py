@@ -20,7 +20,7 @@ FLOOR = 2.0**-13
 class Graph:
     add, subtract, multiply = map(staticmethod, (tf.add, tf.subtract, tf.multiply))
     matmul, concat, transpose = map(staticmethod, (tf.matmul, tf.concat, tf.transpose))
-    tanh, relu = staticmethod(tf.tanh), staticmethod(tf.nn.relu)
+    tanh, relu, copy = map(staticmethod, (tf.tanh, tf.nn.relu, tf.identity))
 
     def __init__(self, weights, resource):
         self.resource, self.start = resource, weights[0]
@@ -28,12 +28,25 @@ class Graph:
             tf.Variable(w, use_resource=resource) for w in weights + [np.vstack(weights[:2])]
         ]
         self.trips, self.counters = tf.placeholder(tf.int32, []), []
+        # A weight as an attention's memory: a copy for each row, or one that is broadcast.
+        self.memories = [
+            [
+                tf.tile(w[None], [tf.placeholder_with_default(copies, []), 1, 1])
+                for copies in (ROWS, 1)
+            ]
+            for w in self.variables[:-1]
+        ]
 
     def weight(self, index):
         return self.variables[index]
 
     def tall_weight(self):
         return self.variables[-1]
+
+    def attend(self, a, index, shared):
+        memory = self.memories[index][shared]
+        memory.set_shape([None, WIDTH, WIDTH])
+        return tf.reshape(tf.matmul(tf.reshape(a, [ROWS, 1, WIDTH]), memory), [ROWS, WIDTH])
 
     def bias(self, a):
         return tf.nn.bias_add(a, self.start[0])
@@ -63,13 +76,17 @@ class Graph:
     def loop(self, body, start):
         return self._while(lambda i, h: [body(h)], [start])[0]
 
-    def scan(self, body, items, start):
+    def scan(self, body, items, start, style):
         options = {"element_shape": [ROWS, WIDTH], "clear_after_read": False}
-        inputs = tf.TensorArray(tf.float32, 4, **options).unstack(tf.stack(items * 2))
+        stacked = tf.stack(items * 2, axis=int(style == 2))
+        if style == 0:
+            read = tf.TensorArray(tf.float32, 4, **options).unstack(stacked).read
+        else:
+            read = (lambda i: stacked[i]) if style == 1 else (lambda i: stacked[:, i])
         outputs = tf.TensorArray(tf.float32, self.trips + 1, **options).write(0, start)
 
         def step(i, h, written):
-            h = body(inputs.read(i), h)
+            h = body(read(i), h)
             return [h, written.write(i + 1, h)]
 
         total = tf.reduce_sum(self._while(step, [start, outputs])[1].stack(), 0)
@@ -152,6 +169,9 @@ class Bound:
     def conv(self, a, w):
         return self.matmul(a, w, False, False)
 
+    def attend(self, a, index, shared):
+        return self.conv(a, self.weight(index))
+
     def add(self, a, b):
         return self.record(a.size + b.size, max(a.depth, b.depth), [a, b], lambda g: [g, g])
 
@@ -179,11 +199,11 @@ class Bound:
         spread = np.ones((WIDTH, WIDTH))
         return self.record(a.size @ spread, a.depth, [a], lambda g: [g @ spread])
 
-    def _copy(self, a):
+    def copy(self, a):
         return self.record(a.size, a.depth, [a], lambda g: [g])
 
     def cond(self, limit, taken, other):
-        return self._copy(taken() if (self.counters or [self.trips])[-1] >= limit else other())
+        return self.copy(taken() if (self.counters or [self.trips])[-1] >= limit else other())
 
     def _states(self, body, start):
         states = [start]
@@ -194,9 +214,9 @@ class Bound:
         return states
 
     def loop(self, body, start):
-        return self._copy(self._states(lambda i, h: body(h), start)[-1])
+        return self.copy(self._states(lambda i, h: body(h), start)[-1])
 
-    def scan(self, body, items, start):
+    def scan(self, body, items, start, style):
         total = self.leaf(np.zeros((ROWS, WIDTH)))
         for state in self._states(lambda i, h: body(items[i % 2], h), start):
             total = self.add(total, state)

@@ -15,6 +15,8 @@ PLAIN = ["product"] * 3 + [
     "gram",
     "dense_relu",
     "conv",
+    "attend",
+    "unrolled",
     "add",
     "subtract",
     "multiply",
@@ -92,6 +94,14 @@ def execute(machine, instruction, values):
         return machine.matmul(a, machine.matmul(a, b, True, False), False, False)
     if name == "dense_relu":
         return machine.relu(machine.bias(machine.matmul(a, machine.weight(index), False, flag)))
+    if name == "attend":
+        return machine.attend(a, index, flag)
+    if name == "unrolled":
+        # A tensor of its own, so that these four gradients make up one sum.
+        w = machine.copy(machine.weight(index))
+        for _ in range(4):
+            a = machine.matmul(a, w, False, False)
+        return a
     if name == "conv":
         return machine.conv(a, machine.weight(index))
     if name in ("add", "subtract", "multiply"):
@@ -104,5 +114,5 @@ def execute(machine, instruction, values):
     if name == "loop":
         return machine.loop(run_body, a)
     if name == "scan":
-        return machine.scan(run_body, [a, b], a)
+        return machine.scan(run_body, [a, b], a, choice % 3)
     return machine.updating_loop(a)

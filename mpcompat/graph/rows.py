@@ -1,0 +1,28 @@
+"""Tells a batch from all its tokens or pixels, where a matrix's height is known only at run time."""
+
+from typing import Iterator, Set
+
+from mpcompat.graph.view import GraphView, node_of, output, reach
+
+_CUT_UP = {"Split", "SplitV", "Slice", "StridedSlice"}
+
+
+def flattened(view: GraphView) -> Set[str]:
+    """The matrices whose rows are several axes of another tensor, or follow from such a one."""
+
+    def is_open_matrix(tensor: str) -> bool:
+        shape = view.shape(tensor)
+        return shape is not None and len(shape) == 2 and shape[0] is None
+
+    def flattens(name: str) -> bool:
+        source, result = view.shape(view.nodes[name].inputs[0]), view.shape(name)
+        return source is None or (len(source) > 2 and source[-1:] == (result or ())[-1:])
+
+    def onward(tensor: str) -> Iterator[str]:
+        for user in view.users(node_of(tensor)):
+            if tensor in user.inputs and user.op not in _CUT_UP:
+                ports = range(2 if user.op == "Switch" else 1)
+                yield from filter(is_open_matrix, (output(user.name, port) for port in ports))
+
+    reshapes = (node.name for node in view.nodes.values() if node.op == "Reshape")
+    return reach(filter(flattens, filter(is_open_matrix, reshapes)), onward)

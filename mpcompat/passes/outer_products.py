@@ -1,0 +1,81 @@
+"""The gradient of an attention's memory: on each iteration, one outer product for each example.
+
+With the iterations as the summed axis, all of them are one batched product.
+"""
+
+from typing import Any, List, Optional, Tuple
+
+from mpcompat.graph.editor import Editor
+from mpcompat.graph.view import GraphView, Node
+
+
+def outer_product(view: GraphView, tensor: str) -> Optional[Node]:
+    """The `[batch, m, 1]·[batch, 1, n]` that `tensor` is, but for the sum that undoes a broadcast."""
+    node = view.producer(tensor)
+    if node.op == "Reshape":
+        total = view.producer(node.inputs[0])
+        if total.op != "Sum" or view.producer(total.inputs[1]).op != "BroadcastGradientArgs":
+            return None
+        node = view.producer(total.inputs[0])
+    if not node.op.startswith("BatchMatMul"):
+        return None
+    first, second = (view.shape(operand) or () for operand in node.inputs)
+    if len(first) != 3 or len(second) != 3:
+        return None
+    summed = first[1 if node.get("adj_x").b else 2], second[2 if node.get("adj_y").b else 1]
+    return node if 1 in summed else None
+
+
+def rows_of_step(editor: Editor, product: Node) -> List[str]:
+    """Both operands as vectors, each repeated for all examples if it is shared by them."""
+
+    def integers(op: str, *inputs: str) -> str:
+        return editor.add(product, op, *inputs, T="int32")
+
+    def constant(*values: int) -> str:
+        return editor.constant(product, values, "int32", editor.frames.of(product.name))
+
+    shapes = [editor.add(product, "Shape", operand, T="float32") for operand in product.inputs]
+    vectors = []
+    for operand, own, other in zip(product.inputs, shapes, reversed(shapes)):
+        batch = integers("Add", integers("Mul", other, constant(1, 0, 0)), constant(0, 1, 1))
+        shape = integers("BroadcastArgs", own, batch)
+        whole = editor.add(product, "BroadcastTo", operand, shape, T="float32")
+        vectors.append(editor.add(product, "Reshape", whole, constant(-1), T="float32"))
+    return vectors
+
+
+def sum_of_outer_products(
+    editor: Editor,
+    product: Node,
+    first: str,
+    second: str,
+    like: str,
+    static_shape: Tuple[Optional[int], ...],
+) -> str:
+    """Multiplies the joined vectors of all steps, into the shape of `like`.
+
+    If `like` has one example and the steps had many, those are summed over as the steps are.
+    """
+
+    def add(op: str, *inputs: str, **options: Any) -> str:
+        return editor.add(product, op, *inputs, **{"T": "float32", **options})
+
+    def constant(value: Any) -> str:
+        return editor.constant(product, value, "int32", editor.frames.of(like))
+
+    def sizes(tensor: str) -> List[str]:
+        unpacked = add("Unpack", add("Shape", tensor), T="int32", num=3)
+        return [unpacked, unpacked + ":1", unpacked + ":2"]
+
+    def by_step(vector: str, *shape: str) -> str:
+        return add("Reshape", vector, add("Pack", *shape, T="int32", N=3))
+
+    batch, height, width = sizes(like)
+    # Only the width is known not to be zero, so only `second` can tell the number of steps.
+    second = by_step(second, constant(-1), batch, width)
+    first = by_step(first, sizes(second)[0], batch, height)
+    operands = [add("Transpose", operand, constant((1, 0, 2))) for operand in (first, second)]
+    for operand, size in zip(operands, static_shape[1:]):
+        editor.view.shapes[operand] = (static_shape[0], None, size)
+    return editor.add_like(product._replace(controls=()), operands, adj_x=True, adj_y=False)
