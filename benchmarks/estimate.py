@@ -81,13 +81,16 @@ def step_seconds(sess: Any, model: Model, initialize: str, fetch: Any, device: R
 def plans(device: str, graph: Any, preserve: Any) -> Dict[str, Callable[[], Any]]:
     machine = Machine(7.0) if device == "GPU" else Machine(None, True, True)
     half = "float16" if device == "GPU" else "bfloat16"
+    config = tf.ConfigProto()
+    if device == "GPU":  # the CPU's fusions of a product with its bias are not a V100's
+        config.graph_options.rewrite_options.remapping = config.graph_options.rewrite_options.OFF
     return {
-        "float32": functools.partial(tf.Session, graph=graph),
-        "TensorFlow": functools.partial(stock_v100_plan, graph, preserve)
+        "float32": functools.partial(tf.Session, graph=graph, config=config),
+        "TensorFlow": functools.partial(stock_v100_plan, graph, preserve, config)
         if device == "GPU"
         else functools.partial(stock_bfloat16, graph),
-        "mpcompat": functools.partial(rewritten_for, choose_target(half, machine), graph),
-        "auto": functools.partial(rewritten_for, choose_target("auto", machine), graph),
+        "mpcompat": functools.partial(rewritten_for, choose_target(half, machine), graph, config),
+        "auto": functools.partial(rewritten_for, choose_target("auto", machine), graph, config),
     }
 
 

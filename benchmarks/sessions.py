@@ -16,20 +16,20 @@ def stock_bfloat16(graph: Any) -> Any:
     return tf.Session(graph=graph, config=config)
 
 
-def _session(graph_def: Any) -> Any:
+def _session(graph_def: Any, config: Any) -> Any:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
-    return tf.Session(graph=graph)
+    return tf.Session(graph=graph, config=config)
 
 
-def rewritten_for(target: Target, graph: Any) -> Any:
+def rewritten_for(target: Target, graph: Any, config: Any = None) -> Any:
     rewriter = Rewriter(graph, target, Options(), feeds_twins=True)
-    return _session(rewriter.graph_def(rewriter.catch_up()))
+    return _session(rewriter.graph_def(rewriter.catch_up()), config)
 
 
-def stock_v100_plan(graph: Any, preserve: Any) -> Any:
+def stock_v100_plan(graph: Any, preserve: Any, config: Any) -> Any:
     """Runs on the CPU what TensorFlow's float16 rewrite would run on a V100."""
     plan = stock_rewrite(graph.as_graph_def(), preserve)
     for node in plan.node:
         node.device = ""
-    return _session(plan)
+    return _session(plan, config)

@@ -7,8 +7,22 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mpcompat
+from mpcompat.passes.pipeline import Rewriter
+from mpcompat.policy.options import Options
+from mpcompat.policy.target import Machine, choose_target
 from tests.catalogue import MODELS, STEPS, Built, dense, rows
-from tests.support import TF1, control_flow, dtype_of, executed, tracing, weight
+from tests.support import (
+    TF1,
+    TOLERANCE,
+    control_flow,
+    dtype_of,
+    error,
+    executed,
+    normal,
+    traced,
+    tracing,
+    weight,
+)
 
 FORMS = [(1, False), (1, True), (2, True)]
 
@@ -29,6 +43,15 @@ def calls(fetch, feed, dtype="bfloat16"):
         for n in executed(metadata)
         if {"T", "DstT"} & set(n.attr)
     )
+
+
+def assert_follows_float32(fetch, feed, dtype):
+    sessions = tf.Session(), mpcompat.Session(dtype=dtype)
+    for sess in sessions:
+        sess.run(tf.global_variables_initializer())
+    got, products = traced(sessions[1], fetch, feed)
+    assert error(got, sessions[0].run(fetch, feed)) < TOLERANCE[dtype]
+    assert dtype in products
 
 
 @pytest.mark.parametrize("version, resource", FORMS)
@@ -59,6 +82,76 @@ def test_transpose_of_a_weight_leaves_the_loop(dtype):
     built = Built(MODELS["attention_decoder"])
     counts = calls(built.output, built.feed, dtype)
     assert {n for (op, shape, _), n in counts.items() if "Transp" in op and shape == (16, 8)} == {1}
+
+
+def test_a_cpu_multiplies_by_an_upright_weight(dtype):
+    built = Built(MODELS["stacked_lstm"])
+    assert calls(built.train, built.feed, dtype)["Transpose", (32, 16), dtype] == 2
+
+
+@pytest.mark.parametrize("version, resource", FORMS)
+def test_memory_gradient_and_indexed_input_leave_the_loop(version, resource):
+    if version == 2 and TF1:
+        pytest.skip("1.x loses the static shapes of what a v2 loop saves")
+    with control_flow(version):
+        built = Built(MODELS["attention_over_memories"], resource)
+    counts = calls(built.train, built.feed, "float16")
+    assert counts["MatMul", (4, STEPS, 8), "float16"] == 2  # as keys and as values
+    assert counts["MatMul", (1, 6, 8), "float16"] == 2
+    assert counts["MatMul", (4 * STEPS, 8), "float16"] == 1
+
+
+@pytest.mark.parametrize(
+    "steps, batch, length, first_batch", [(0, 3, 5, 3), (2, 0, 5, 0), (2, 3, 0, 3), (3, 3, 5, 1)]
+)
+def test_memory_gradient_of_any_extent(steps, batch, length, first_batch):
+    memory, start = tf.placeholder(tf.float32, [None, None, 4]), tf.placeholder(tf.float32)
+    count = tf.placeholder(tf.int32, [])
+
+    def step(i, h):
+        scores = tf.matmul(tf.ensure_shape(h, [None, 1, 4]), memory, transpose_b=True)
+        return i + 1, tf.tanh(tf.matmul(scores, memory) / 4)
+
+    last = tf.while_loop(lambda i, h: i < count, step, [0, start], [count.shape, start.shape])[1]
+    feed = {memory: normal(batch, length, 4), start: normal(first_batch, 1, 4), count: steps}
+    assert_follows_float32(tf.gradients(last, memory)[0], feed, "float16")
+
+
+@pytest.mark.parametrize("machine, collects", [(Machine(), True), (Machine(7.0), False)])
+def test_only_a_gpu_keeps_a_sum_in_a_loop_that_swaps(machine, collects, graph):
+    Built(MODELS["attention_over_memories"])
+    target = choose_target("float16", Machine())._replace(machine=machine)
+    nodes = Rewriter(graph, target, Options(), feeds_twins=True).catch_up()
+    assert any(node.op == "TensorListConcat" for node in nodes) == collects
+
+
+def unrolled(x):
+    w = weight("w", 8, 8)
+    for _ in range(4):
+        x = tf.tanh(tf.matmul(x, w))
+    return tf.train.GradientDescentOptimizer(1).compute_gradients(x)[0][0]
+
+
+def test_unrolled_weight_gradient_is_one_product(dtype):
+    x = tf.placeholder(tf.float32, [None, 8])
+    assert calls(unrolled(x), {x: normal(3, 8)}, dtype)["MatMul", (8, 8), dtype] == 1
+
+
+def test_tokens_are_too_many_to_keep_for_one_product():
+    x = tf.placeholder(tf.float32, [None, STEPS, 8])
+    assert calls(unrolled(rows(x)), {x: normal(3, STEPS, 8)})["MatMul", (8, 8), "bfloat16"] == 4
+
+
+def test_a_merged_addend_can_be_fed_and_fetched(dtype):
+    x = tf.placeholder(tf.float32, [None, 8])
+    total = unrolled(x)
+    passed = total.op.inputs
+    product, other = passed[1].op.inputs[0], passed[2].op.inputs[0]
+    assert product.op.type == "MatMul"
+    for fed in ([product], [passed[1]], [product, passed[1], other]):
+        feed = {x: normal(3, 8), **{t: 9 * normal(8, 8, seed=k) for k, t in enumerate(fed)}}
+        assert_follows_float32(total, feed, dtype)
+    assert_follows_float32(product, {x: normal(3, 8)}, dtype)
 
 
 def test_backward_pass_keeps_the_16_bit_copy():
@@ -96,3 +189,43 @@ def test_a_large_bias_that_reaches_the_output_is_not_rounded():
         sess.run(tf.global_variables_initializer())
         assert (sess.run(both, {x: np.zeros((2, 8))})[0] == 3001).all()
         assert {decision.dtype for decision in sess.decisions} == {"bfloat16"}
+
+
+def as_float32(graph_def):
+    """The same structure for any CPU to fuse, with an op that Grappler keeps for each cast."""
+    half, full = tf.bfloat16.as_datatype_enum, tf.float32.as_datatype_enum
+    for node in graph_def.node:
+        types = [attr for attr in node.attr.values() if attr.type == half]
+        if types and node.op == "Cast":
+            node.op = "Asinh"
+            node.ClearField("attr")
+            types = [node.attr["T"]]
+        for attr in types:
+            attr.type = full
+    return graph_def
+
+
+@pytest.mark.skipif(TF1, reason="1.x has no bfloat16 Relu")
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_nothing_keeps_a_16_bit_layer_from_fusing(in_loop, graph):
+    def layers(h):
+        return dense(tf.nn.relu(dense(h, "a", 16)), "b")
+
+    def looped(h):
+        return tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, layers(h)), [0, h])[1]
+
+    x = tf.placeholder(tf.float32, [None, 8], name="x")
+    fetches = [looped(x) if in_loop else layers(x)]
+    if not in_loop:  # a loop saves its float32 ReLU for the gradient
+        fetches.append(tf.train.GradientDescentOptimizer(1).minimize(fetches[0]))
+    initialize = tf.global_variables_initializer().name
+    rewriter = Rewriter(graph, choose_target("bfloat16", Machine()), Options(), feeds_twins=True)
+    graph_def = as_float32(rewriter.graph_def(rewriter.catch_up()))
+    with tf.Graph().as_default(), tf.Session() as sess:
+        tf.import_graph_def(graph_def, name="")
+        sess.run(initialize)
+        for fetch in fetches:
+            metadata = tf.RunMetadata()
+            sess.run(fetch.name, {"x:0": normal(3, 8)}, tracing(), metadata)
+            fused = [n.attr["fused_ops"].list.s for n in executed(metadata) if "Fused" in n.op]
+            assert [b"BiasAdd", b"Relu"] in map(list, fused), fetch

@@ -115,6 +115,15 @@ def test_special_values_land_where_float32_puts_them(kind, special):
     assert_each_element_right(y, {a: values, b: normal(*KINDS[kind][3])})
 
 
+@pytest.mark.parametrize("special", [0, np.inf, -np.inf, np.nan])
+def test_a_product_in_a_loop_has_the_same_range(special):
+    a, b = tf.placeholder(tf.float32, [5, 7]), tf.placeholder(tf.float32, [7, 7])
+    y = tf.while_loop(lambda i, h: i < 1, lambda i, h: (i + 1, tf.matmul(h, b)), [0, a])[1]
+    values = spread((5, 7), 0, -30, 30)
+    values[2], values[1, 3] = 0, special
+    assert_each_element_right(y, {a: values, b: spread((7, 7), 1, -3, 3)})
+
+
 @pytest.mark.parametrize("kind", ["matmul", "conv2d"])
 def test_a_masked_outlier_does_not_spoil_the_weight_gradient(kind):
     a, b, y = build(kind)

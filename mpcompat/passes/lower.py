@@ -1,6 +1,6 @@
 """Lowers each product on its own: 16-bit operands in, float32 out under the node's own name."""
 
-from typing import List, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from mpcompat.graph.editor import with_attrs, without_suffixes
 from mpcompat.graph.view import Node
@@ -13,7 +13,6 @@ from mpcompat.policy.products import ALL_PRODUCTS, Operand, Product, describe, t
 class _Converted(NamedTuple):
     tensor: str
     scale: Optional[str]  # shaped to fit the result
-    waits: List[str]
 
 
 def lower_products(context: Context) -> None:
@@ -53,10 +52,7 @@ def _lower(context: Context, node: Node, product: Product) -> None:
         node = with_attrs(node, transpose_b=False)
     inputs = list(node.inputs)
     inputs[product.first.position], inputs[product.second.position] = first.tensor, second.tensor
-    controls = tuple(dict.fromkeys(list(node.controls) + first.waits + second.waits))
-    half = editor.add_like(
-        node._replace(controls=controls), inputs, **dict.fromkeys(type_attrs(node), dtype)
-    )
+    half = editor.add_like(node, inputs, **dict.fromkeys(type_attrs(node), dtype))
 
     if first.scale and second.scale:
         result = editor.add(node, "Cast", half, SrcT=dtype, DstT="float32")
@@ -98,7 +94,6 @@ def _convert(
     tensor, waits, after = node.inputs[operand.position], [], []
     hoisted = context.invariants.holds(tensor, node)
     if hoisted:
-        # The product still waits for the original, and so keeps its branch and its ordering.
         waits = [editor.anchor(node, tensor)]
         tensor = context.invariants.outside(tensor)
     elif context.invariants.may_change_before(tensor, node):
@@ -121,5 +116,8 @@ def _convert(
     if hoisted:
         frame = editor.frames.of(node.name)
         tensor = editor.bring(node, tensor, dtype, frame)
+        # Waiting for the original keeps the product's branch and its ordering. The edge ends
+        # here, because TensorFlow fuses no product that has one.
+        tensor = editor.add_shared(node, "Identity", tensor, after=waits, T=dtype)
         scale = scale and editor.bring(node, scale, "float32", frame)
-    return _Converted(tensor, scale, waits)
+    return _Converted(tensor, scale)

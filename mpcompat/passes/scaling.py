@@ -38,18 +38,14 @@ class Scaler:
 
     def scale(self, tensor: str, operand: Operand, rule: Rule, finite_only: bool) -> str:
         """The powers of two for `tensor`, shaped to broadcast against it."""
-        add = self._add
+        add, axes = self._add, operand.shared_axes
+        if rule is FIRST and not finite_only and self._editor.frames.of(tensor):
+            # One kernel fewer. Outside loops the Abs is better, since other scales share it.
+            return self._clipped(self._reduce("Max", self._power(tensor, self._after), axes), rule)
         size = add("Abs", tensor, after=self._after)
         if finite_only:
             size = add("Select", add("IsFinite", size), size, add("ZerosLike", size))
-        axes = self._constant(operand.shared_axes, "int32", tensor)
-        norm = add(rule.reduction, size, axes, keep_dims=True, Tidx="int32")
-        # Clearing the mantissa rounds down to a power of two, and turns NaN into inf.
-        bits = add("Bitcast", norm, type="int32")
-        bits = add("BitwiseAnd", bits, self._constant(_EXPONENT_BITS, "int32", tensor), T="int32")
-        power = add("Bitcast", bits, T="int32", type="float32")
-        limits = (self._constant(limit, "float32", tensor) for limit in (rule.smallest, _LARGEST))
-        power = add("ClipByValue", power, *limits)
+        power = self._clipped(self._power(self._reduce(rule.reduction, size, axes)), rule)
         if rule is FIRST:
             return power
         return add("RealDiv", self._constant(SECOND_NORM, "float32", tensor), power)
@@ -59,10 +55,9 @@ class Scaler:
 
         A masked or saturated example has no gradient, however large its values are.
         """
-        total = self._add(
-            "Sum", self._add("Abs", second), self._constant(axes, "int32", second), keep_dims=True
-        )
-        active = self._add("NotEqual", total, self._constant(0.0, "float32", second))
+        # The product for the inputs' gradient needs the same maximum.
+        largest = self._reduce("Max", self._add("Abs", second), axes)
+        active = self._add("NotEqual", largest, self._constant(0.0, "float32", second))
         active = self._editor.add_shared(self._product, "Cast", active, SrcT="bool", DstT="float32")
         return self._add("Mul", first, active)
 
@@ -71,8 +66,11 @@ class Scaler:
 
         Over the steps of a loop, a state may grow by as much as its gradient shrinks.
         """
-        power = self.scale(second, Operand(1, axes), FIRST, finite_only=True)
-        return self._add("Mul", first, power), self._add("RealDiv", second, power)
+        add = self._add
+        largest = self._reduce("Max", add("Abs", second), axes)
+        largest = add("Select", add("IsFinite", largest), largest, add("OnesLike", largest))
+        power = self._clipped(self._power(largest), FIRST)
+        return add("Mul", first, power), add("RealDiv", second, power)
 
     def apply(self, tensor: str, scale: str, rule: Rule) -> str:
         return self._add(rule.apply, tensor, scale)
@@ -85,6 +83,21 @@ class Scaler:
             else:
                 scale = self._add(op, scale, self._constant(argument, "int32", scale))
         return scale
+
+    def _reduce(self, op: str, tensor: str, axes: Tuple[int, ...]) -> str:
+        along = self._constant(axes, "int32", tensor)
+        return self._add(op, tensor, along, keep_dims=True, Tidx="int32")
+
+    def _power(self, tensor: str, after: Sequence[str] = ()) -> str:
+        """Clearing sign and mantissa rounds a magnitude down to a power of two, and NaN to inf."""
+        bits = self._add("Bitcast", tensor, after=after, type="int32")
+        mask = self._constant(_EXPONENT_BITS, "int32", tensor)
+        bits = self._add("BitwiseAnd", bits, mask, T="int32")
+        return self._add("Bitcast", bits, T="int32", type="float32")
+
+    def _clipped(self, power: str, rule: Rule) -> str:
+        limits = (self._constant(limit, "float32", power) for limit in (rule.smallest, _LARGEST))
+        return self._add("ClipByValue", power, *limits)
 
     def _constant(self, value: Any, dtype: str, near: str) -> str:
         return self._editor.constant(self._product, value, dtype, self._editor.frames.of(near))
