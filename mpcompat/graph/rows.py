@@ -1,4 +1,4 @@
-"""Tells a batch from all its tokens or pixels, where a matrix's height is known only at run time."""
+"""Tells a batch from all its tokens or pixels, where only a run knows a matrix's height."""
 
 from typing import Iterator, Set
 

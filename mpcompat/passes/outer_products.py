@@ -10,7 +10,7 @@ from mpcompat.graph.view import GraphView, Node
 
 
 def outer_product(view: GraphView, tensor: str) -> Optional[Node]:
-    """The `[batch, m, 1]·[batch, 1, n]` that `tensor` is, but for the sum that undoes a broadcast."""
+    """The `[b, m, 1]·[b, 1, n]` that `tensor` is, up to the sum that undoes a broadcast."""
     node = view.producer(tensor)
     if node.op == "Reshape":
         total = view.producer(node.inputs[0])

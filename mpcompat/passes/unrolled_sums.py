@@ -1,4 +1,4 @@
-"""The weight gradient of an unrolled loop, `Σ aᵀ·g`, becomes one product of the stacked `a` and `g`.
+"""An unrolled loop's weight gradient, `Σ aᵀ·g`, becomes one product of the stacked `a` and `g`.
 
 Unlike a loop's tensors, these addends can be fed. A fed addend `t` enters the product as `Iᵀ·t`.
 """
