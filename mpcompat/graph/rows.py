@@ -15,8 +15,9 @@ def flattened(view: GraphView) -> Set[str]:
         return shape is not None and len(shape) == 2 and shape[0] is None
 
     def flattens(name: str) -> bool:
-        source, result = view.shape(view.nodes[name].inputs[0]), view.shape(name)
-        return source is None or (len(source) > 2 and source[-1:] == (result or ())[-1:])
+        *leading, width = view.shape(view.nodes[name].inputs[0]) or (None,)
+        keeps_width = (view.shape(name) or ())[-1] in (width, None)
+        return keeps_width and sum(size != 1 for size in leading) > 1
 
     def onward(tensor: str) -> Iterator[str]:
         for user in view.users(node_of(tensor)):
