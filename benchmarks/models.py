@@ -49,6 +49,11 @@ def lstm(x: Any, width: int) -> Any:
     return tf.nn.dynamic_rnn(cell, x, dtype=tf.float32)[0]
 
 
+def unrolled(x: Any, width: int) -> Any:
+    cell = tf.nn.rnn_cell.BasicLSTMCell(width)
+    return tf.stack(tf.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=tf.float32)[0], 1)
+
+
 def gru(x: Any, width: int) -> Any:
     cells = [tf.nn.rnn_cell.GRUCell(width) for _ in range(2)]
     lengths = STEPS - tf.range(tf.shape(x)[0]) % (STEPS // 2)
@@ -122,6 +127,7 @@ _on_sequences = functools.partial(_trained, shape=lambda width: (STEPS, width))
 LOOP_MODELS = {f.__name__: _on_sequences(f) for f in (lstm, gru, decoder, scan)}
 MODELS = {
     **LOOP_MODELS,
+    "unrolled": _on_sequences(unrolled),
     "transformer": _on_sequences(transformer),
     "convnet": _trained(convnet, lambda width: (16, 16, width // 8)),
     "mac": mac,

@@ -24,6 +24,7 @@ class Result(NamedTuple):
     first_step: float
     peak_bytes: int
     flops: Dict[bool, float]  # of the products, by whether they are 16-bit
+    evaluation_flops: float
     gradient_errors: Dict[str, float]
 
 
@@ -70,6 +71,7 @@ def measure(model: Model, rounds: int) -> Dict[str, Result]:
             first_step[name],
             traces.peak_bytes(trace),
             traces.product_flops(trace),
+            sum(traces.product_flops(traces.record(sess, model.loss.name, feed)).values()),
             errors,
         )
         sess.close()
@@ -104,6 +106,7 @@ def report(rows: Dict[str, Dict[str, Result]], peak: float) -> None:
         "variables over the error limit",
         "16-bit flops, %",
         "of product peak, %",
+        "the same in evaluation",
     )
     for title, results in rows.items():
         pair = ours, theirs = results["mpcompat"], results["TensorFlow"]
@@ -120,6 +123,7 @@ def report(rows: Dict[str, Dict[str, Result]], peak: float) -> None:
                 ),
                 " / ".join("%.0f" % (100 * r.flops[True] / sum(r.flops.values())) for r in pair),
                 " / ".join("%.0f" % (100 * flops / peak / r.train) for r in pair),
+                " / ".join("%.0f" % (100 * r.evaluation_flops / peak / r.evaluate) for r in pair),
             ]
         )
 

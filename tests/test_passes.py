@@ -117,6 +117,17 @@ def test_memory_gradient_of_any_extent(steps, batch, length, first_batch):
     assert_follows_float32(tf.gradients(last, memory)[0], feed, "float16")
 
 
+def test_an_item_that_every_iteration_reads_is_no_sequence(dtype):
+    xs = tf.placeholder(tf.float32, [STEPS, 4, 4])
+
+    def step(i, h):
+        first = xs[0]
+        return i + 1, tf.tanh(h + tf.matmul(first, first))
+
+    last = tf.while_loop(lambda i, h: i < 2, step, [0, xs[1]])[1]
+    assert_follows_float32(last, {xs: normal(STEPS, 4, 4)}, dtype)
+
+
 @pytest.mark.parametrize("machine, collects", [(Machine(), True), (Machine(7.0), False)])
 def test_only_a_gpu_keeps_a_sum_in_a_loop_that_swaps(machine, collects, graph):
     Built(MODELS["attention_over_memories"])

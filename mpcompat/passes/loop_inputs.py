@@ -151,8 +151,11 @@ def _item(context: Context, tensor: str) -> Optional[_Item]:
     view = context.view
     read = view.producer(view.origin(tensor, _UNCHANGED))
     if read.op in _INDEXING:
-        steady = _takes_whole_rows(view, read) and context.invariants.holds(read.inputs[0], read)
-        return _Item(context.invariants.outside(read.inputs[0]), read.name) if steady else None
+        holds = context.invariants.holds
+        steps = holds(read.inputs[0], read) and not holds(read.name, read)
+        if not steps or not _takes_whole_rows(view, read):
+            return None
+        return _Item(context.invariants.outside(read.inputs[0]), read.name)
     sequence = _unstacked(view, read)
     if not sequence or context.editor.frames.of(sequence):
         return None
