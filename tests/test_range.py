@@ -15,9 +15,11 @@ ONES = [1] * 4
 KINDS = {
     "matmul": (tf.matmul, (5, 7), 0, (7, 6), 1),
     "transposed": (lambda a, b: tf.matmul(a, b, True, True), (7, 5), 1, (6, 7), 0),
+    "tied": (lambda a, b: tf.matmul(a, b, transpose_b=True), (5, 7), 0, (6, 7), 0),
     "batched": (lambda a, b: tf.matmul(a, b, adjoint_b=True), (3, 5, 7), 1, (3, 6, 7), 1),
     "broadcast": (lambda a, b: tf.matmul(a, b, adjoint_a=True), (2, 3, 7, 5), 1, (1, 7, 6), 2),
     "einsum": (lambda a, b: tf.einsum("abk,kcd->dbac", a, b), (2, 3, 7), 1, (7, 4, 5), 2),
+    "heads": (lambda a, b: tf.einsum("btw,whd->bhtd", a, b), (2, 3, 7), 1, (7, 4, 5), 2),
     "ellipsis": (lambda a, b: tf.einsum("...ak,...kb->...ba", a, b), (2, 3, 7), 1, (2, 7, 4), 2),
     "conv1d": (lambda a, b: tf.nn.conv1d(a, b, 2, "SAME"), (3, 9, 4), 0, (3, 4, 5), 2),
     "conv2d": (lambda a, b: tf.nn.conv2d(a, b, ONES, "SAME"), (3, 6, 6, 4), 0, (3, 3, 4, 5), 3),
@@ -124,7 +126,7 @@ def test_a_product_in_a_loop_has_the_same_range(special):
     assert_each_element_right(y, {a: values, b: spread((7, 7), 1, -3, 3)})
 
 
-@pytest.mark.parametrize("kind", ["matmul", "conv2d"])
+@pytest.mark.parametrize("kind", ["matmul", "tied", "heads", "conv2d", "deconv"])
 def test_a_masked_outlier_does_not_spoil_the_weight_gradient(kind):
     a, b, y = build(kind)
     upstream = tf.placeholder(tf.float32, y.shape)

@@ -81,3 +81,8 @@ def popped_from(view: GraphView, tensor: str) -> Optional[Stack]:
     if POPS.get(node.op) != split_tensor(tensor)[1]:
         return None
     return stack_of(view, node.inputs[0])
+
+
+def before_conds(view: GraphView, tensor: str) -> str:
+    """A value that the gradient of a cond uses, as it was before the cond handed it over."""
+    return view.origin(tensor, ("Identity", "Switch", "OptionalGetValue"))

@@ -7,14 +7,12 @@ from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
 from mpcompat.adapter import tf
 from mpcompat.adapter.graphs import Shape
-from mpcompat.graph.containers import popped_from
+from mpcompat.graph.containers import before_conds, popped_from
 from mpcompat.graph.frames import LoopVariable, loop_variable
 from mpcompat.graph.sums import Term, addends, is_zeros, only_summed
 from mpcompat.graph.view import GraphView, Node
 from mpcompat.passes.context import Context
 from mpcompat.passes.outer_products import outer_product, rows_of_step, sum_of_outer_products
-
-_PASSED = ("Identity", "Switch", "OptionalGetValue")
 
 
 class _Deferred(NamedTuple):
@@ -115,7 +113,7 @@ def _deferrable(context: Context, term: Term, sum_shape: Shape) -> Optional[_Def
         return None
     # Collecting takes memory for every iteration. A backward pass has paid that already,
     # unless it swaps from a GPU to the host; a streaming sum has not.
-    stacks = [popped_from(view, view.origin(tensor, _PASSED)) for tensor in node.inputs]
+    stacks = [popped_from(view, before_conds(view, tensor)) for tensor in node.inputs]
     may_swap = context.device_type(node) != "CPU"
     saved = [s.push for s in stacks if s and not (may_swap and s.push.get("swap_memory").b)]
     kept = [] if outer else [node.inputs[0]] + [push.inputs[1] for push in saved]

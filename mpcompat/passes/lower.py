@@ -6,6 +6,7 @@ from mpcompat.graph.editor import with_attrs, without_suffixes
 from mpcompat.graph.view import Node
 from mpcompat.passes import scaling
 from mpcompat.passes.context import Context
+from mpcompat.passes.examples import values_and_gradients, with_examples_levelled
 from mpcompat.policy.decision import REASON_ATTR, is_candidate
 from mpcompat.policy.products import ALL_PRODUCTS, Operand, Product, describe, type_attrs
 
@@ -18,10 +19,11 @@ class _Converted(NamedTuple):
 def lower_products(context: Context) -> None:
     view, editor = context.view, context.editor
     # Rule on all of them first, while the graph still has the user's shape.
-    rulings = [
-        (n.name, context.decide(n)) for n in editor.open_nodes(ALL_PRODUCTS) if is_candidate(n)
-    ]
-    for name, decision in rulings:
+    products = [node for node in editor.open_nodes(ALL_PRODUCTS) if is_candidate(node)]
+    rulings = {node.name: context.decide(node) for node in products}
+    scaled = [node for node in products if rulings[node.name].dtype == "float16"]
+    examples = values_and_gradients(context, scaled)
+    for name, decision in rulings.items():
         # A product that was moved out of its loop comes later, and speaks for the original.
         context.decisions[decision.node] = decision
         for replaced in context.deferred.get(name, ()):
@@ -30,16 +32,15 @@ def lower_products(context: Context) -> None:
         node = with_attrs(view.nodes[name], **{REASON_ATTR: decision.reason.encode()})
         if decision.dtype == "float32":
             editor.put(node)
-        else:
-            _lower(context, node, describe(view, node))
+            continue
+        product = describe(view, node)
+        if name in examples:
+            node = with_examples_levelled(context, node, examples[name])
+        _lower(context, node, product)
 
 
 def _lower(context: Context, node: Node, product: Product) -> None:
     editor, dtype = context.editor, context.target.dtype
-    if node.name in context.deferred:
-        product = product._replace(example_axes=(-1,))
-    if dtype == "float16" and product.example_axes:
-        node = _with_examples_levelled(context, node, product)
     # A CPU kernel would otherwise rearrange a transposed weight on every iteration.
     upright = (
         node.get("transpose_b").b
@@ -63,23 +64,6 @@ def _lower(context: Context, node: Node, product: Product) -> None:
         editor.add(node, "Cast", half, name=node.name, SrcT=dtype, DstT="float32")
         context.widened[node.name] = half
     editor.redirect_controls(node.name, [half])
-
-
-def _with_examples_levelled(context: Context, node: Node, product: Product) -> Node:
-    """Examples share their scales in a weight gradient, so one could drown the others."""
-    positions = product.first.position, product.second.position
-    first, second = (node.inputs[position] for position in positions)
-    invariants, scaler = context.invariants, scaling.Scaler(context.editor, node)
-    if any(
-        invariants.holds(t, node) or invariants.may_change_before(t, node) for t in (first, second)
-    ):
-        return node
-    if node.name in context.deferred:
-        first, second = scaler.balanced(first, second, product.example_axes)
-    else:
-        first = scaler.without_idle_examples(first, second, product.example_axes)
-    replaced = dict(zip(positions, (first, second)))
-    return node._replace(inputs=tuple(replaced.get(k, t) for k, t in enumerate(node.inputs)))
 
 
 def _convert(

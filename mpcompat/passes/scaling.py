@@ -50,27 +50,27 @@ class Scaler:
             return power
         return add("RealDiv", self._constant(SECOND_NORM, "float32", tensor), power)
 
-    def without_idle_examples(self, first: str, second: str, axes: Tuple[int, ...]) -> str:
-        """Zeroes the examples of `first` that meet only zeros, lest they set the scale for all.
+    def without_idle_examples(self, value: str, gradient: str, examples: Operand) -> str:
+        """Zeroes the examples whose gradient is all zeros, lest they set the scale for all.
 
         A masked or saturated example has no gradient, however large its values are.
         """
         # The product for the inputs' gradient needs the same maximum.
-        largest = self._reduce("Max", self._add("Abs", second), axes)
-        active = self._add("NotEqual", largest, self._constant(0.0, "float32", second))
+        largest = self._reduce("Max", self._add("Abs", gradient), examples.shared_axes)
+        active = self._add("NotEqual", largest, self._constant(0.0, "float32", gradient))
         active = self._editor.add_shared(self._product, "Cast", active, SrcT="bool", DstT="float32")
-        return self._add("Mul", first, active)
+        return self._add("Mul", value, self.fit(active, examples.to_result))
 
-    def balanced(self, first: str, second: str, axes: Tuple[int, ...]) -> Tuple[str, str]:
-        """Moves each example's magnitude from `second` to `first`, which leaves the product as is.
+    def balanced(self, value: str, gradient: str) -> Tuple[str, str]:
+        """Moves each row's magnitude from `gradient` to `value`, which leaves the product as is.
 
         Over the steps of a loop, a state may grow by as much as its gradient shrinks.
         """
         add = self._add
-        largest = self._reduce("Max", add("Abs", second), axes)
+        largest = self._reduce("Max", add("Abs", gradient), (-1,))
         largest = add("Select", add("IsFinite", largest), largest, add("OnesLike", largest))
         power = self._clipped(self._power(largest), FIRST)
-        return add("Mul", first, power), add("RealDiv", second, power)
+        return add("Mul", value, power), add("RealDiv", gradient, power)
 
     def apply(self, tensor: str, scale: str, rule: Rule) -> str:
         return self._add(rule.apply, tensor, scale)

@@ -2,7 +2,7 @@
 
 import functools
 import string
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Container, Dict, List, NamedTuple, Optional, Tuple
 
 from mpcompat.graph.view import GraphView, Node
 
@@ -25,8 +25,12 @@ class Product(NamedTuple):
     second: Operand
     # An inf or NaN in an operand reaches only some of the results that share its scale.
     windowed: bool = False
-    # For a weight gradient, which sums over examples: the axes within one example of `second`.
-    example_axes: Tuple[int, ...] = ()
+    # For a weight gradient, which sums over examples: both operands again, with the axes that lie
+    # within one example, and the steps that fit one value for each example to the other operand.
+    examples: Tuple[Operand, ...] = ()
+
+
+EXAMPLES_IN_ROWS = (Operand(0, (-1,)), Operand(1, (-1,)))
 
 
 class NotAProduct(Exception):
@@ -45,7 +49,8 @@ def _matmul(view: GraphView, node: Node) -> Product:
     flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
     first, second = (node.get(flag).b for flag in flags)
     over_rows = node.op == "MatMul" and first and not second
-    return Product(operand(0, -1, first), operand(1, -2, second), False, (-1,) if over_rows else ())
+    examples = EXAMPLES_IN_ROWS if over_rows else ()
+    return Product(operand(0, -1, first), operand(1, -2, second), False, examples)
 
 
 def einsum_labels(view: GraphView, node: Node) -> Tuple[List[str], str]:
@@ -72,18 +77,20 @@ def _einsum(view: GraphView, node: Node) -> Product:
     if len(terms) != 2 or repeats or summed[0] != summed[1] or not summed[0]:
         raise NotAProduct("its equation is not a product of two tensors over shared axes")
 
-    def operand(position: int) -> Operand:
+    def operand(position: int, along: Container[str], fitted_to: str) -> Operand:
         term = terms[position]
-        axes = tuple(axis for axis, label in enumerate(term) if label not in result)
-        kept = [label for label in term if label in result]
-        order = tuple(kept.index(label) for label in result if label in kept)
-        steps: List[Step] = [("Squeeze", axes)]
+        axes = tuple(axis for axis, label in enumerate(term) if label not in along)
+        kept = [label for label in term if label in along]
+        order = tuple(kept.index(label) for label in fitted_to if label in kept)
+        steps: List[Step] = [("Squeeze", axes)] if axes else []
         if order != tuple(sorted(order)):
             steps.append(("Transpose", order))
-        steps += [("ExpandDims", axis) for axis, label in enumerate(result) if label not in kept]
+        steps += [("ExpandDims", k) for k, label in enumerate(fitted_to) if label not in kept]
         return Operand(position, axes, tuple(steps))
 
-    return Product(operand(0), operand(1))
+    over_examples = all(term[0] in summed[0] for term in terms)
+    examples = tuple(operand(k, summed[0], terms[1 - k]) for k in (0, 1) if over_examples)
+    return Product(operand(0, result, result), operand(1, result, result), False, examples)
 
 
 def channel_axis(node: Node) -> int:
@@ -124,7 +131,8 @@ def _convolution(rank: int, result: str, view: GraphView, node: Node) -> Product
             if not multiplier
             else gradient._replace(to_result=(("Reshape", (1, 1, -1, multiplier)),))
         )
-    return Product(image, gradient, True, tuple(range(1, rank)))
+    examples = tuple(Operand(position, tuple(range(1, rank))) for position in (0, 2))
+    return Product(image, gradient, True, examples)
 
 
 PRODUCTS: Dict[str, Callable[[GraphView, Node], Product]] = {

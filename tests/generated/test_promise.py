@@ -180,6 +180,14 @@ SHRUNK = {
         (("loop", 0, 0, 0, (("product", 0, 0, 0, ()),)),),
         [Run(0, [0], None, True, 3)],
     ),
+    "a transposed weight meets a feature that only a small example has": Case(
+        1,
+        False,
+        0,
+        (0, 0, -7, 0, 0, 0),
+        (("loop", 0, 0, 0, (("mask", 0, 0, 0, ()), ("product", 0, 0, 4, ()))),),
+        [Run(0, [0], None, True, 2)],
+    ),
 }
 
 
