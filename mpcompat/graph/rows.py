@@ -2,7 +2,7 @@
 
 from typing import Iterator, Set
 
-from mpcompat.graph.view import GraphView, node_of, output, reach
+from mpcompat.graph.view import GraphView, output, reach
 
 _CUT_UP = {"Split", "SplitV", "Slice", "StridedSlice"}
 
@@ -20,8 +20,8 @@ def flattened(view: GraphView) -> Set[str]:
         return keeps_width and sum(size != 1 for size in leading) > 1
 
     def onward(tensor: str) -> Iterator[str]:
-        for user in view.users(node_of(tensor)):
-            if tensor in user.inputs and user.op not in _CUT_UP:
+        for user in view.consumers(tensor):
+            if user.op not in _CUT_UP:
                 ports = range(2 if user.op == "Switch" else 1)
                 yield from filter(is_open_matrix, (output(user.name, port) for port in ports))
 

@@ -152,8 +152,9 @@ def _item(context: Context, tensor: str) -> Optional[_Item]:
     read = view.producer(view.origin(tensor, _UNCHANGED))
     if read.op in _INDEXING:
         holds = context.invariants.holds
-        steps = holds(read.inputs[0], read) and not holds(read.name, read)
-        if not steps or not _takes_whole_rows(view, read):
+        if not _takes_whole_rows(view, read) or not holds(read.inputs[0], read):
+            return None
+        if holds(read.name, read):  # the same item on every iteration
             return None
         return _Item(context.invariants.outside(read.inputs[0]), read.name)
     sequence = _unstacked(view, read)

@@ -13,6 +13,7 @@ from mpcompat.graph.sums import Term, addends, is_zeros, only_summed
 from mpcompat.graph.view import GraphView, Node
 from mpcompat.passes.context import Context
 from mpcompat.passes.outer_products import outer_product, rows_of_step, sum_of_outer_products
+from mpcompat.policy.products import sums_over_rows
 
 
 class _Deferred(NamedTuple):
@@ -105,8 +106,9 @@ def _deferrable(context: Context, term: Term, sum_shape: Shape) -> Optional[_Def
     view = context.view
     outer = outer_product(view, term.tensor)
     node = outer or view.producer(term.tensor)
-    over_rows = node.op == "MatMul" and node.get("transpose_a").b and not node.get("transpose_b").b
-    shape = _agreed_shape(view, term.tensor, sum_shape) if outer or over_rows else None
+    if not (outer or sums_over_rows(node)):
+        return None
+    shape = _agreed_shape(view, term.tensor, sum_shape)
     if not shape or len(shape) != (3 if outer else 2) or not shape[-1] or not (outer or shape[0]):
         return None
     if node.name not in context.editor.open or not context.worth_moving(node, shape):
@@ -116,9 +118,11 @@ def _deferrable(context: Context, term: Term, sum_shape: Shape) -> Optional[_Def
     stacks = [popped_from(view, before_conds(view, tensor)) for tensor in node.inputs]
     may_swap = context.device_type(node) != "CPU"
     saved = [s.push for s in stacks if s and not (may_swap and s.push.get("swap_memory").b)]
+    if not saved:
+        return None
     kept = [] if outer else [node.inputs[0]] + [push.inputs[1] for push in saved]
     small = all(context.worth_keeping(operand, shape) for operand in kept)
-    return _Deferred(term, node, shape) if saved and small else None
+    return _Deferred(term, node, shape) if small else None
 
 
 def _agreed_shape(view: GraphView, addend: str, sum_shape: Shape) -> Shape:

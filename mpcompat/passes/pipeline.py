@@ -28,8 +28,13 @@ def _inline(context: Context) -> None:
 
 def passes_for(dtype: str, feeds_twins: bool) -> List[Pass]:
     """`feeds_twins` says that whoever runs the graph will feed `Context.twins` too."""
-    passes: List[Pass] = [_inline, defer_loop_sums, merge_unrolled_sums, hoist_input_products]
-    passes.append(lower_products)
+    passes: List[Pass] = [
+        _inline,
+        defer_loop_sums,
+        merge_unrolled_sums,
+        hoist_input_products,
+        lower_products,
+    ]
     # A float16 value is scaled for one product, so no other can use it.
     if dtype == "bfloat16":
         passes += [narrow_saved_values, narrow_chains]

@@ -10,6 +10,7 @@ import numpy as np
 from mpcompat.graph.variables import variable_behind
 from mpcompat.graph.view import Node
 from mpcompat.passes.context import Context
+from mpcompat.policy.products import sums_over_rows
 
 # With fewer, copying the operands costs about what the additions did.
 _FEWEST_ADDENDS = 4
@@ -60,7 +61,7 @@ def _route(context: Context, total: Node, addend: str) -> Optional[_Route]:
     while route[0].op == "Identity":
         route.insert(0, view.producer(route[0].inputs[0]))
     product, shape = route[0], view.shape(route[0].name)
-    if product.op != "MatMul" or not product.get("transpose_a").b or product.get("transpose_b").b:
+    if not sums_over_rows(product):
         return None
     private = total.inputs.count(addend) == 1 and all(
         node.name in context.editor.open and len(view.consumers(node.name)) == 1 for node in route

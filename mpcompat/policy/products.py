@@ -37,6 +37,11 @@ class NotAProduct(Exception):
     """The node cannot be described as a Product; the message says why."""
 
 
+def sums_over_rows(node: Node) -> bool:
+    """Whether `node` is an `aᵀ·b`, as the gradient of a weight matrix is."""
+    return node.op == "MatMul" and node.get("transpose_a").b and not node.get("transpose_b").b
+
+
 def _matmul(view: GraphView, node: Node) -> Product:
     def operand(position: int, summed: int, transposed: bool) -> Operand:
         if not transposed:
@@ -48,8 +53,7 @@ def _matmul(view: GraphView, node: Node) -> Product:
 
     flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
     first, second = (node.get(flag).b for flag in flags)
-    over_rows = node.op == "MatMul" and first and not second
-    examples = EXAMPLES_IN_ROWS if over_rows else ()
+    examples = EXAMPLES_IN_ROWS if sums_over_rows(node) else ()
     return Product(operand(0, -1, first), operand(1, -2, second), False, examples)
 
 
