@@ -198,7 +198,8 @@ def test_a_large_bias_that_reaches_the_output_is_not_rounded():
     both = [shifted * 1.0, tf.matmul(shifted, weight("b", 8, 8))]
     with mpcompat.Session(dtype="bfloat16") as sess:
         sess.run(tf.global_variables_initializer())
-        assert (sess.run(both, {x: np.zeros((2, 8))})[0] == 3001).all()
+        got, products = traced(sess, both, {x: np.zeros((2, 8))})
+        assert (got[0] == 3001).all() and products == ["bfloat16"] * 2
         assert {decision.dtype for decision in sess.decisions} == {"bfloat16"}
 
 
